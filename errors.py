@@ -1,0 +1,23 @@
+"""The one exception for input that the user can fix, and how commands report it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """The message names the file or flag, the cause and, where there is one, the way forward."""
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Decorates a command's `main`: bad input and failed file access end it without a traceback."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+def some(items: list[str], limit: int = 3) -> str:
+    """A long list, short enough for a message."""
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

@@ -1,0 +1,46 @@
+"""Rectified flow (Section 3.1): a straight path from data at t = 0 to noise at t = 1, and the way back."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import trange
+
+
+def interpolate(x0: Tensor, x1: Tensor, t: Tensor) -> Tensor:
+    """Eq. 1, for data x0 [B, ...], noise x1 and t [B]. The velocity along it is x1 - x0."""
+    t = t.view(-1, *[1] * (x0.ndim - 1))
+    return (1 - t) * x0 + t * x1
+
+
+def shift_time(t: Tensor, shift: float) -> Tensor:
+    """Bends 0..1 towards noise, for `shift` above 1."""
+    return shift * t / (1 + (shift - 1) * t)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The keys of `scheduler/scheduler_config.json`. The defaults are FLUX.1-dev's."""
+
+    use_dynamic_shifting: bool = True
+    shift: float = 3.0  # used only without dynamic shifting
+    base_shift: float = 0.5
+    max_shift: float = 1.15
+    base_image_seq_len: int = 256
+    max_image_seq_len: int = 4096
+
+    def times(self, steps: int, tokens: int) -> Tensor:
+        """steps + 1 times from 1 to 0. Noise hides less of a larger picture, so it gets more steps near 1."""
+        size = (tokens - self.base_image_seq_len) / (self.max_image_seq_len - self.base_image_seq_len)
+        mu = self.base_shift + (self.max_shift - self.base_shift) * size  # not clamped, as in FLUX
+        return shift_time(torch.linspace(1, 0, steps + 1), math.exp(mu) if self.use_dynamic_shifting else self.shift)
+
+
+def solve(velocity: Callable[[Tensor, Tensor], Tensor], x: Tensor, times: Tensor, progress: bool = False) -> Tensor:
+    """Euler's method: follows velocity(x, t) from noise x [B, ...] at times[0] to times[-1]."""
+    times = times.to(x.device)
+    for i in trange(len(times) - 1, unit="step", leave=False, disable=None if progress else True):
+        x = x + (times[i + 1] - times[i]) * velocity(x, times[i].expand(len(x)))
+    return x
