@@ -1,0 +1,106 @@
+"""Canvas360: how panoramas become FLUX's token sequence, and how a sample is generated (Section 3.2).
+
+Everything here works on token grids [B, M, H, W, D]: B samples of M images (RGB, then depth), each
+H x W tokens of D = 64 features. Flattened, the images follow one another, which is Eq. 3:
+
+    text | ghost, RGB row, ghost | ... | ghost, depth row, ghost | ...
+    T = 0            T = 0                        T = T_d
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from devices import autocast
+from errors import InputError
+from flow import Schedule, solve
+from flux_dit import FluxDiT, pack, unpack
+from padding import add_ghosts, column_ids, merge_ghosts
+from rope import image_ids
+from text import Text, TextEncoders
+from vae import VAE
+
+MAX_HEIGHT = 4096
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What an adapter was trained to expect. It travels in the adapter's file."""
+
+    height: int
+    padding: str = "velocity"
+    offsets: tuple[int, ...] = (0,)  # T of each image: (0, T_d) with depth
+    prefix: str = ""
+
+    def check_height(self, token: int) -> None:
+        if self.height % token or not token <= self.height <= MAX_HEIGHT:
+            raise InputError(f"--height must be a multiple of {token}, up to {MAX_HEIGHT}, not {self.height}")
+
+
+class Canvas360(nn.Module):
+    def __init__(
+        self, dit: FluxDiT, vae: VAE, text: TextEncoders, schedule: Schedule, layout: Layout, guidance: float
+    ) -> None:
+        super().__init__()
+        self.dit, self.vae, self.text, self.schedule, self.layout = dit, vae, text, schedule, layout
+        self.device, self.dtype = dit.x_embedder.weight.device, dit.x_embedder.weight.dtype
+        self.guidance = guidance  # the default for sampling
+
+    def prompt(self, caption: str) -> str:
+        """The caption behind the adapter's prefix, unless it already begins with it."""
+        prefix = self.layout.prefix
+        return caption if caption.startswith(prefix) else f"{prefix} {caption}".strip()
+
+    def read(self, captions: Sequence[str]) -> Text:
+        return self.text([self.prompt(caption) for caption in captions])
+
+    def velocity(self, x_t: Tensor, t: Tensor, text: Text, guidance: float) -> Tensor:
+        """v_theta: [B, M, H, W, D] -> [B, M, H, W + 2, D], with a velocity for each ghost too."""
+        _, _, height, width, _ = x_t.shape
+        x = add_ghosts(x_t, self.layout.padding)
+        ids = image_ids(self.layout.offsets, height, column_ids(width, self.layout.padding))  # Eq. 4
+        sequence = x.flatten(1, 3)  # Eq. 3: [B, M H (W + 2), D]
+        with autocast(self.device, self.dtype):
+            v = self.dit(sequence, ids.to(self.device), t, torch.full_like(t, guidance), text.tokens, text.pooled)
+        return v.view(x.shape)
+
+    def noise(self, generator: torch.Generator) -> Tensor:
+        """[M, H, W, D], drawn as diffusers draws it: on the CPU, in the latents' shape, RGB first."""
+        height = self.layout.height // self.vae.stride
+        shape = (self.vae.config.latent_channels, height, 2 * height)
+        return pack(torch.stack([torch.randn(shape, generator=generator) for _ in self.layout.offsets])).to(self.device)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        caption: str,
+        seed: int = 0,
+        steps: int = 28,
+        guidance: float | None = None,
+        negative: str | None = None,
+        wrap_vae: bool | None = None,
+        progress: bool = False,
+    ) -> Tensor:
+        """Pictures [M, 3, height, 2 height] in -1..1: the panorama and, if the layout has it, its depth."""
+        guidance = self.guidance if guidance is None else guidance
+        wrap_vae = self.layout.padding != "none" if wrap_vae is None else wrap_vae
+        # FLUX.1-dev takes the guidance scale as an input. Any other way needs a second pass, without the prompt.
+        two_passes = guidance != 1 and (negative is not None or not self.dit.config.guidance_embeds)
+        text = self.read([caption])
+        unwanted = self.read([negative or ""]) if two_passes else None
+
+        def guided(x: Tensor, t: Tensor) -> Tensor:
+            if unwanted is None:
+                v = self.velocity(x, t, text, guidance)
+            else:
+                v = self.velocity(x, t, unwanted, 1.0).lerp(self.velocity(x, t, text, 1.0), guidance)
+            return merge_ghosts(v, self.layout.padding)
+
+        x1 = self.noise(torch.Generator().manual_seed(seed))[None]
+        times = self.schedule.times(steps, tokens=x1.shape[2] * x1.shape[3])  # of one image, without ghosts
+        x0 = solve(guided, x1, times, progress)
+        if not x0.isfinite().all():
+            raise InputError("the model's output is not finite. Try --precision bf16 or fp32, or a lower --guidance.")
+        return torch.cat([self.vae.decode(latent[None], wrap_vae) for latent in unpack(x0[0])]).clamp(-1, 1)
