@@ -1,0 +1,26 @@
+"""Checked types for command-line flags, so that a bad number is refused before anything loads."""
+
+import argparse
+import math
+from collections.abc import Callable
+
+
+def number(kind: Callable[[str], float], low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = kind(text)
+        if not (low <= value <= high and value != math.inf):
+            raise argparse.ArgumentTypeError(
+                f"must be from {low} " + (f"to {high}" if high < math.inf else "up") + f", not {text}"
+            )
+        return value
+
+    parse.__name__ = kind.__name__  # argparse shows it: "invalid int value"
+    return parse
+
+
+COUNT, SEED = number(int, 1), number(int, 0, 2**32 - 1)
+POSITIVE, NOT_NEGATIVE = number(float, 1e-12), number(float, 0)
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)

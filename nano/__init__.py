@@ -1,0 +1,1 @@
+"""nano: a small FLUX, the ray-traced world that it learns from, and the commands that build it."""

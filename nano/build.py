@@ -1,0 +1,56 @@
+"""Builds nano from nothing, a phase at a time. A phase that was stopped resumes when it is run again.
+
+    python -m nano.build vae
+    python -m nano.build base
+    python -m nano.build stage1
+
+The result is a base in runs/nano/weights. To bundle it, copy that folder over nano/weights.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from adapters import read_adapter, write_adapter
+from checkpoint import load_vae
+from errors import short_errors
+from flags import COUNT, make_parser
+from loading import BUNDLED_ADAPTER
+from nano import train_base, train_vae
+from pretrain import main as pretrain
+
+SCENES = {"vae": 1500, "base": 6000}
+
+
+@short_errors()
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("phase", choices=["vae", "base", "stage1"])
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/nano"), help="for the runs and the weights (default: %(default)s)"
+    )
+    parser.add_argument("--max-steps", type=COUNT, help="(default: as for the bundled weights)")
+    parser.add_argument("--scenes", type=COUNT, help=f"how much of the world to render (default: {SCENES})")
+    args = parser.parse_args(argv)
+    run, weights = args.out / args.phase, args.out / "weights"
+
+    if args.phase == "stage1":
+        steps = ["--max-steps", str(args.max_steps)] if args.max_steps else []
+        pretrain(["--base", str(weights), "--out", str(run), *steps])
+        trained = read_adapter(run / "adapter.safetensors")
+        assert trained.layout
+        factors = {name.removeprefix("dit."): pair for name, pair in trained.factors.items()}
+        write_adapter(weights / BUNDLED_ADAPTER.name, factors, "nano", 1, trained.layout, torch.float16)
+        return
+    recipe = train_vae.RECIPE if args.phase == "vae" else train_base.RECIPE
+    recipe = replace(recipe, max_steps=args.max_steps or recipe.max_steps)
+    scenes = args.scenes or SCENES[args.phase]
+    if args.phase == "vae":
+        train_vae.train_vae(recipe, scenes, run, weights)
+    else:
+        train_base.train_base(load_vae(weights), recipe, scenes, run, weights)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""A run's folder: the settings that it began with, its log, and the state that it resumes from."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from atomic import replacing
+from devices import rank
+from errors import InputError
+from recipe import FREE_TO_CHANGE
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        """Refuses a folder that holds something else, or another run's state. Writes nothing yet."""
+        self.path = path
+        self.settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
+        self.settings_file, self.state_file, self.log_file = path / "run.json", path / "state.pt", path / "log.jsonl"
+        if self.state_file.exists():
+            self.check_same_run()
+        elif path.is_file() or any(path.glob("*.safetensors")):
+            raise InputError(f"{path} already holds files, but no run to resume. Choose another --out.")
+
+    def check_same_run(self) -> None:
+        before = json.loads(self.settings_file.read_bytes())
+        changes = [
+            f"{key} was {before[key]}, is now {value}"
+            for key, value in self.settings.items()
+            if key not in FREE_TO_CHANGE and before.get(key, value) != value
+        ]
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with other settings ({'; '.join(changes)}). Repeat its command to resume "
+                f"it, or choose another --out (with --lora {self.path} to start from its adapter)."
+            )
+
+    def resume(self) -> dict[str, Any] | None:
+        """The last saved state, if any. Log rows from after it are dropped, as those steps will run again."""
+        try:
+            state = torch.load(self.state_file, "cpu", weights_only=True) if self.state_file.exists() else None
+        except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise InputError(
+                f"{self.state_file} is damaged. Start from --lora {self.path} in another --out."
+            ) from error
+        if rank() == 0:
+            with replacing(self.settings_file) as file:
+                file.write(json.dumps(self.settings, indent=2).encode())
+            with self.log_file.open("ab") as log:
+                log.truncate(min(state["log_bytes"], log.tell()) if state else 0)
+        return state
+
+    def log(self, row: dict[str, float]) -> None:
+        if rank() == 0:
+            with self.log_file.open("a") as log:
+                print(json.dumps(row), file=log)
+
+    def save(self, state: dict[str, Any]) -> None:
+        with replacing(self.state_file) as file:
+            torch.save({**state, "log_bytes": self.log_file.stat().st_size}, file)

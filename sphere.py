@@ -1,0 +1,40 @@
+"""Which way each pixel looks, in a panorama and in an ordinary photograph.
+
+Axes: x right, y up, z forward. Angles are degrees: yaw 0 is the panorama's centre column and
+grows to the right, pitch grows upwards, and a field of view is horizontal.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def pixel_centres(count: int) -> Tensor:
+    """The centres of `count` pixels that span -1..1."""
+    return (torch.arange(count) + 0.5) * 2 / count - 1
+
+
+def panorama_rays(height: int) -> Tensor:
+    """Unit directions [3, height, 2 height] of an equirectangular picture."""
+    pitch, yaw = torch.meshgrid(
+        -pixel_centres(height) * math.pi / 2, pixel_centres(2 * height) * math.pi, indexing="ij"
+    )
+    return torch.stack([pitch.cos() * yaw.sin(), pitch.sin(), pitch.cos() * yaw.cos()])
+
+
+def view_rays(height: int, width: int, fov: float, yaw: float = 0, pitch: float = 0) -> Tensor:
+    """Unit directions [3, height, width] of a pinhole camera."""
+    reach = math.tan(math.radians(fov) / 2)
+    y, x = torch.meshgrid(-pixel_centres(height) * reach * height / width, pixel_centres(width) * reach, indexing="ij")
+    rays = torch.stack([x, y, torch.ones_like(x)]) / (x**2 + y**2 + 1).sqrt()
+    return turn(rays, yaw, pitch)
+
+
+def turn(vectors: Tensor, yaw: float, pitch: float = 0) -> Tensor:
+    """Tilt vectors [3, ...] up by `pitch`, then swing them right by `yaw`."""
+    x, y, z = vectors
+    cos, sin = math.cos(math.radians(pitch)), math.sin(math.radians(pitch))
+    y, z = y * cos + z * sin, z * cos - y * sin
+    cos, sin = math.cos(math.radians(yaw)), math.sin(math.radians(yaw))
+    return torch.stack([x * cos + z * sin, y, z * cos - x * sin])
