@@ -1,0 +1,115 @@
+"""Measures nano: does it draw what it is told, without a seam? Each figure comes with its controls.
+
+python -m scripts.check_nano [--photos DIR]
+"""
+
+import json
+import random
+from dataclasses import replace
+from itertools import count, islice
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from depth import depth_to_picture, picture_to_depth
+from errors import short_errors
+from flags import COUNT, NOT_NEGATIVE, make_parser
+from images import FORMATS, read_panorama, to_image, to_tensor
+from loading import load_model
+from metrics.seam import seam_ratio
+from nano.judge import HEIGHT, find_thing, room_colours, stands_out
+from nano.render import render_panorama
+from nano.world import SHAPES, Room, Scene, describe, make_scene
+from vae import VAE
+
+FIRST_SEED = 1_000_000  # of both scenes and noise. Training uses scenes below 10,000.
+
+
+def is_plain_room(scene: Scene) -> bool:
+    """One thing, and three different colours, so that the judge can tell them apart."""
+    room, things = scene.place, scene.things
+    return isinstance(room, Room) and len(things) == 1 and len({room.walls, room.floor, things[0].colour}) == 3
+
+
+def judge(scenes: list[Scene], pictures: Tensor) -> dict[str, float]:
+    """Shares of pictures [N, 2, 3, H, W] that pass each check, and seam ratios."""
+    checks = []
+    for scene, (rgb, depth) in zip(scenes, pictures, strict=True):
+        assert isinstance(scene.place, Room)
+        seen, depth = find_thing(rgb, scene.things[0].colour), picture_to_depth(depth)
+        checks.append(
+            {
+                "walls and floor": room_colours(rgb) == (scene.place.walls, scene.place.floor),
+                "thing": seen is not None and seen.shape == scene.things[0].shape,
+                "thing in depth": seen is not None and stands_out(depth, seen),
+                "thing in depth turned 45°": seen is not None and stands_out(depth.roll(HEIGHT // 4, 1), seen),
+            }
+        )
+    found = {name: sum(check[name] for check in checks) / len(checks) for name in checks[0]}
+    rgb = pictures[:, 0]
+    seams = {"seam": rgb, "seam of depth": pictures[:, 1], "seam, an eighth cropped": rgb[..., : -HEIGHT // 4]}
+    return {name: round(value, 3) for name, value in (found | {k: seam_ratio(v) for k, v in seams.items()}).items()}
+
+
+def truth(scenes: list[Scene]) -> Tensor:
+    renders = [render_panorama(scene, HEIGHT) for scene in scenes]
+    return torch.stack([torch.stack([rgb, depth_to_picture(metres, "indoor")]) for rgb, metres in renders])
+
+
+def with_other_shape(scene: Scene) -> Scene:
+    thing = scene.things[0]
+    shape = random.Random(thing.x).choice([shape for shape in SHAPES if shape != thing.shape])
+    return replace(scene, things=(replace(thing, shape=shape, radius=SHAPES[shape][0], height=SHAPES[shape][1]),))
+
+
+def round_trip(vae: VAE, pictures: list[Tensor]) -> dict[str, float]:
+    """Mean PSNR in dB, of the VAE and of bicubic resizing to a quarter and back."""
+
+    def bicubic(x: Tensor) -> Tensor:
+        image = to_image(x)
+        small = image.resize((image.width // 4, image.height // 4), Image.Resampling.BICUBIC)
+        return to_tensor(small.resize(image.size, Image.Resampling.BICUBIC))
+
+    def through_vae(x: Tensor) -> Tensor:
+        return to_tensor(to_image(vae.decode(vae.encode(x[None]))[0]))
+
+    return {
+        name: round(sum(float(10 * (4 / (codec(x) - x).square().mean()).log10()) for x in pictures) / len(pictures), 2)
+        for name, codec in {"VAE": through_vae, "bicubic 4x": bicubic}.items()
+    }
+
+
+@short_errors()
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--count", type=COUNT, default=200, help="samples (default: %(default)s)")
+    parser.add_argument("--photos", type=Path, metavar="DIR", help="real panoramas, to measure the VAE on")
+    parser.add_argument("--base", help="as in sample.py")
+    parser.add_argument("--lora", help="as in sample.py; it must make depth")
+    parser.add_argument("--guidance", type=NOT_NEGATIVE, help="as in sample.py")
+    args = parser.parse_args()
+
+    model = load_model(args.base, args.lora, height=HEIGHT, device="cpu")
+    seeds = list(islice((seed for seed in count(FIRST_SEED) if is_plain_room(make_scene(seed))), args.count))
+    scenes = [make_scene(seed) for seed in seeds]
+    samples = [model.generate(describe(make_scene(seed)), seed, guidance=args.guidance) for seed in tqdm(seeds)]
+    true = truth(scenes)
+    report = {
+        "nano": judge(scenes, torch.stack(samples)),
+        "true scenes": judge(scenes, true),
+        "true scenes with another shape": judge(scenes, truth([with_other_shape(scene) for scene in scenes])),
+        "PSNR on the world": round_trip(model.vae, list(true[:, 0])),
+    }
+    if args.photos:
+        files = sorted(path for path in args.photos.iterdir() if path.suffix.lower() in FORMATS)
+        for height in (HEIGHT, 4 * HEIGHT):
+            photos = [read_panorama(path, height) for path in files]
+            report[f"PSNR on {len(files)} photos, {height} high"] = round_trip(model.vae, photos)
+    print(json.dumps(report, indent=2, ensure_ascii=False))
+
+
+if __name__ == "__main__":
+    main()

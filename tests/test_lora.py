@@ -1,0 +1,133 @@
+"""Our LoRA against PEFT's, and adapter files in both directions."""
+
+import json
+
+import pytest
+import torch
+from conftest import relative_error
+from diffusers import FluxPipeline, FluxTransformer2DModel
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from test_flux import call_theirs, dit_inputs
+
+from adapters import read_adapter, write_adapter
+from checkpoint import load_part
+from errors import InputError
+from flux_dit import DiTConfig, FluxDiT
+from loading import load_model
+from lora import LoRA, add_lora, factors_of, new_factors
+from model import Layout
+from recipe import Recipe
+
+
+def peft_dit(flux, **options):
+    config = LoraConfig(
+        **{"r": 3, "lora_alpha": 7, "target_modules": "all-linear", "init_lora_weights": False} | options
+    )
+    return get_peft_model(FluxTransformer2DModel.from_pretrained(flux / "transformer"), config)
+
+
+def test_output_and_gradients_match_peft(flux):
+    theirs = peft_dit(flux).base_model.model
+    layers = {name: layer for name, layer in theirs.named_modules() if hasattr(layer, "lora_A")}
+    ours = load_part(FluxDiT, flux / "transformer", []).requires_grad_(False)
+    add_lora(
+        ours,
+        {n: (x.lora_A.default.weight.data, x.lora_B.default.weight.data * 7 / 3) for n, x in layers.items()},
+        7 / 3,
+    )
+    inputs, direction = dit_inputs(), torch.randn(2, 11, 20)
+    v, expected = ours(*inputs), call_theirs(theirs, *inputs)
+    assert relative_error(v, expected) < 1e-4
+    v.backward(direction)
+    expected.backward(direction)
+    for name, layer in layers.items():
+        assert relative_error(ours.get_submodule(name).a.grad, layer.lora_A.default.weight.grad) < 1e-4, name
+        assert relative_error(ours.get_submodule(name).b.grad, layer.lora_B.default.weight.grad) < 1e-4, name
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_rslora": True}, {"rank_pattern": {"to_q": 5}, "alpha_pattern": {"to_k": 2, "^proj_out": 11}}]
+)
+def test_a_bare_peft_folder(flux, options):
+    theirs, inputs = peft_dit(flux, **options), dit_inputs()
+    theirs.save_pretrained("peft")
+    assert (
+        relative_error(load_model(str(flux), "peft").dit(*inputs), call_theirs(theirs.base_model.model, *inputs)) < 1e-4
+    )
+
+
+def test_dit360s_file_layout(flux):
+    theirs, inputs = (
+        peft_dit(flux, target_modules=["attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0"]),
+        dit_inputs(),
+    )
+    theirs.save_pretrained("dit360")
+    file = "dit360/adapter_model.safetensors"
+    save_file({k.replace("base_model.model", "transformer"): v.clone() for k, v in load_file(file).items()}, file)
+    model = load_model(str(flux), "dit360", padding="copy")
+    assert relative_error(model.dit(*inputs), call_theirs(theirs.base_model.model, *inputs)) < 1e-4
+    assert model.layout == Layout(1024, "copy", (0,), "")  # no depth and no prefix
+
+
+def test_diffusers_loads_ours_with_mixed_ranks(flux, tmp_path, caplog):
+    ours = load_part(FluxDiT, flux / "transformer", [])
+    factors = (
+        new_factors(ours, Recipe.targets, 4)
+        | new_factors(ours, "proj_out|.*to_q", 2)
+        | new_factors(ours, r".*0\.proj_out", 3)
+    )
+    add_lora(ours, {name: (a, 0.1 * torch.randn_like(b)) for name, (a, b) in factors.items()}, scale=0.5)
+    layout, inputs = Layout(32, "copy", (0, 3), "Look."), dit_inputs()
+    write_adapter(tmp_path / "adapter.safetensors", factors_of(ours), str(flux), 1, layout)
+
+    pipeline = FluxPipeline.from_pretrained(flux)
+    pipeline.load_lora_weights(tmp_path, weight_name="adapter.safetensors")
+    assert relative_error(ours(*inputs), call_theirs(pipeline.transformer, *inputs)) < 1e-4
+    assert {name for name, layer in pipeline.transformer.named_modules() if hasattr(layer, "lora_A")} == set(factors)
+
+    again = load_model(lora=str(tmp_path))  # the header supplies the base and the layout
+    assert again.layout == layout
+    assert relative_error(again.dit(*inputs), ours(*inputs)) < 1e-6
+
+
+def test_appendix_c_targets_at_full_size():
+    with torch.device("meta"):
+        factors = new_factors(FluxDiT(DiTConfig()), Recipe.targets, Recipe.rank)
+    attention = 19 * 8 + 38 * 3
+    assert len(factors) == attention + 2
+    assert sum(a.numel() + b.numel() for a, b in factors.values()) == 64 * (attention * 2 * 3072 + 2 * (3072 + 64))
+
+
+def test_dropout_touches_only_the_update_and_only_in_training():
+    base, x = torch.nn.Linear(50, 50), torch.ones(50)
+    layer = LoRA(base, torch.eye(50), torch.eye(50), scale=1, dropout=0.5)
+    assert set((layer(x) - base(x)).round().tolist()) == {0, 2}
+    assert torch.allclose(layer.eval()(x), base(x) + x)
+
+
+A, B = "transformer.x_embedder.lora_A.weight", "transformer.x_embedder.lora_B.weight"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"lora_unet_img_in.lora_down.weight": (2, 20)}, "kohya"),
+        ({A: (2, 20), B: (42, 2), "transformer.x_embedder.lora_magnitude_vector": (42,)}, "lora_magnitude_vector"),
+        ({A: (2, 20)}, "lacks a matching pair"),
+        ({A: (2, 64), B: (3072, 2)}, "does not fit this base.*x_embedder"),
+    ],
+)
+def test_unusable_adapters(flux, shapes, message):
+    save_file({name: torch.zeros(shape) for name, shape in shapes.items()}, "bad.safetensors")
+    with pytest.raises(InputError, match=f"bad.safetensors.*{message}"):
+        load_model(str(flux), "bad.safetensors")
+
+
+def test_alpha_tensors_and_later_formats(tmp_path):
+    tensors = {A: torch.ones(2, 20), B: torch.ones(42, 2), "transformer.x_embedder.alpha": torch.tensor(5.0)}
+    save_file(tensors, "a.safetensors")
+    assert read_adapter(tmp_path / "a.safetensors").factors["dit.x_embedder"][1].unique().tolist() == [2.5]
+    save_file(tensors, "b.safetensors", {"canvas360": json.dumps({"format_version": 99})})
+    with pytest.raises(InputError, match="format version 99"):
+        read_adapter(tmp_path / "b.safetensors")
