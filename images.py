@@ -4,10 +4,12 @@ import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from atomic import replacing
@@ -83,11 +85,14 @@ def to_image(picture: Tensor) -> Image.Image:
     return Image.fromarray(((picture.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).cpu().numpy())
 
 
-def save_picture(picture: Tensor, path: Path) -> None:
+def save_picture(picture: Tensor, path: Path, xmp: bytes = b"") -> None:
+    kind, text = FORMATS[path.suffix.lower()], PngInfo()
+    if xmp:
+        text.add_itxt("XML:com.adobe.xmp", xmp)
+    lossy = {"xmp": xmp, "quality": 95}
+    options: dict[str, Any] = {"PNG": {"pnginfo": text}, "TIFF": {"tiffinfo": {700: xmp} if xmp else {}}}
     with replacing(path) as file:
-        to_image(picture).save(
-            file, FORMATS[path.suffix.lower()], **({} if "tif" in path.suffix.lower() else {"quality": 95})
-        )
+        to_image(picture).save(file, kind, **options.get(kind, lossy))
 
 
 def save_sheet(rows: Sequence[Tensor], path: Path) -> None:

@@ -24,6 +24,11 @@ class Choice:
     base: Base
     adapter: Adapter | None
 
+    @property
+    def layout(self) -> Layout:
+        """A foreign LoRA, like no adapter at all, gets no depth and no prefix."""
+        return (self.adapter and self.adapter.layout) or Layout(self.base.recipe.height)
+
 
 def choose(base: str | None, lora: str | None) -> Choice:
     """With no `base`, it is the one that the adapter records; else nano."""
@@ -51,8 +56,7 @@ def load_model(
 def load_for_sampling(
     choice: Choice, height: int | None, padding: str | None, device: str | None, precision: str | None
 ) -> Canvas360:
-    adapter, where = choice.adapter, pick_device(device)
-    layout = (adapter and adapter.layout) or Layout(choice.base.recipe.height)
+    adapter, layout, where = choice.adapter, choice.layout, pick_device(device)
     layout = replace(layout, height=layout.height if height is None else height, padding=padding or layout.padding)
     model = load_base(choice.base, layout, where, DTYPES[precision or sampling_precision(where)])
     if adapter:

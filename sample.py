@@ -6,22 +6,18 @@ python sample.py --base flux-dev --lora FILE --prompt "..."                     
 """
 
 import argparse
-import itertools
-import re
-import tempfile
 from pathlib import Path
 
-from depth import CLIP_METRES, picture_to_depth
-from depth_files import save_depth
+from depth import CLIP_METRES
 from devices import DTYPES
 from errors import InputError, short_errors
+from export.files import SAMPLES, Extras, check_writable, save_sample, unused_path
+from export.gpano import MAX_PROMPT_CHARACTERS
+from export.viewer import OPENING_YAW
 from flags import COUNT, NOT_NEGATIVE, SEED, make_parser, number
-from images import FORMATS, save_picture
 from loading import Choice, choose_for_sampling, load_for_sampling
 from nano.world import COLOURS, GROUNDS, SHAPES, TIMES
 from padding import PADDINGS
-
-SAMPLES = Path("samples")
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:
@@ -29,37 +25,26 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--prompt", required=True, help="what to draw; our adapters add their own prefix")
     add("--negative-prompt", help="what to steer away from, with a second pass a step")
-    add("--out", type=Path, metavar="F.png", help=f"PNG, JPEG, WebP or TIFF (default: a new name in {SAMPLES}/)")
     add("--count", type=COUNT, default=1, help="how many, from successive seeds (default: %(default)s)")
     add("--seed", type=SEED, default=0, help="of the noise (default: %(default)s)")
     add("--height", type=COUNT, help="in pixels; the width is twice this (default: the adapter's, else the base's)")
     add("--steps", type=number(int, 1, 1000), default=28, help="of the solver (default: %(default)s)")
-    add(
-        "--guidance",
-        type=NOT_NEGATIVE,
-        help="how closely to follow the prompt (default: 3.0; 1 for a base with no guidance)",
-    )
-    add(
-        "--scene", choices=list(CLIP_METRES), help="records the depth's scale: white is 10 m indoors and 100 m outdoors"
-    )
+    add("--guidance", type=NOT_NEGATIVE, help="how closely to follow the prompt (default: 3; 1 if the base has none)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", type=Path, metavar="F.png", help=f"PNG, JPEG, WebP or TIFF (default: a new name in {SAMPLES}/)")
+    add("--scene", choices=list(CLIP_METRES), help="puts depth in metres: white is 10 m indoors, 100 m outdoors")
+    add("--viewer", nargs="?", const="front", choices=list(OPENING_YAW), help="also F.html, to look around in")
+    add("--cube", action="store_true", help="also the six cube faces, F.front.png and so on")
+    add("--points", action="store_true", help="also F.ply, a coloured point cloud from the depth")
+
+    add = parser.add_argument_group("model").add_argument
     add("--base", help="nano, flux-dev, a path or a hub id (default: the base of --lora, else nano)")
     add("--lora", help="a run folder, a file, a hub id or none (default: nano's own for nano, else none)")
-    add(
-        "--padding",
-        choices=PADDINGS,
-        help="the ghost columns; DiT360's adapter needs copy (default: the adapter's, else velocity)",
-    )
-    add(
-        "--wrap-vae",
-        action=argparse.BooleanOptionalAction,
-        help="decode across the seam (default: yes, but for --padding none)",
-    )
+    add("--padding", choices=PADDINGS, help="the ghost columns (default: the adapter's, else velocity)")
+    add("--wrap-vae", action=argparse.BooleanOptionalAction, help="decode across the seam (default: if padded)")
     add("--device", help="such as cpu, cuda:1 or mps (default: the accelerator, else the CPU)")
-    add(
-        "--precision",
-        choices=list(DTYPES),
-        help="of the DiT (default: fp32 on a CPU, bf16 where that is fast, else fp16)",
-    )
+    add("--precision", choices=list(DTYPES), help="of the DiT (default: fp32 on a CPU, else bf16 where it is fast)")
     return parser.parse_args(argv)
 
 
@@ -74,57 +59,35 @@ def introduce(choice: Choice) -> str:
     )
 
 
-def depth_path(path: Path) -> Path:
-    return path.with_suffix(".depth.png")
-
-
 def output_path(args: argparse.Namespace, index: int) -> Path:
-    if args.out:
-        return (
-            args.out if args.count == 1 else args.out.with_stem(f"{args.out.stem}-{index:0{len(str(args.count - 1))}}")
-        )
-    words = "-".join(re.findall(r"\w+", args.prompt.lower()))[:50].strip("-") or "panorama"
-    names = (SAMPLES / f"{words}-seed{args.seed + index}{f'-{n}' if n > 1 else ''}.png" for n in itertools.count(1))
-    return next(name for name in names if not name.exists() and not depth_path(name).exists())
-
-
-def check_output(path: Path) -> None:
-    """Before the long work, not after it."""
-    if path.is_dir() or path.suffix.lower() not in FORMATS:
-        raise InputError(f"--out {path} should be a file name that ends in one of {' '.join(FORMATS)}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"can't write to {path.parent}: {error.strerror}") from error
+    if args.out is None:
+        return unused_path(args.prompt, args.seed + index)
+    return args.out if args.count == 1 else args.out.with_stem(f"{args.out.stem}-{index:0{len(str(args.count - 1))}}")
 
 
 @short_errors()
 def main(argv: list[str] | None = None) -> None:
     args = parse_flags(argv)
-    check_output(args.out or output_path(args, 0))
+    if len(args.prompt) + len(args.negative_prompt or "") > MAX_PROMPT_CHARACTERS:
+        raise InputError(f"the prompts are over the limit of {MAX_PROMPT_CHARACTERS} characters")
+    check_writable(args.out or output_path(args, 0))
     choice = choose_for_sampling(args.base, args.lora)
+    if args.points and len(choice.layout.offsets) == 1:
+        raise InputError("--points needs depth, which only an adapter that was trained with depth makes")
     print(introduce(choice), flush=True)
     model = load_for_sampling(choice, args.height, args.padding, args.device, args.precision)
     if unread := model.text.unread(model.prompt(args.prompt)):
         print(f"T5 reads {model.text.length} tokens, so it misses the end of the prompt: {unread}")
 
-    for index in range(args.count):
-        rgb, *depth = model.generate(
-            args.prompt,
-            args.seed + index,
-            args.steps,
-            args.guidance,
-            args.negative_prompt,
-            args.wrap_vae,
-            progress=True,
-        )
-        path = output_path(args, index)
-        save_picture(rgb, path)
-        print(path)
-        if depth:
-            save_depth(picture_to_depth(depth[0]), depth_path(path), args.scene)
-            print(depth_path(path))
+    guidance = model.guidance if args.guidance is None else args.guidance
+    options = {"steps": args.steps, "guidance": guidance, "negative": args.negative_prompt, "wrap_vae": args.wrap_vae}
+    # Pictures get shared, so they record the last parts of paths only.
+    base, adapter = Path(choice.base.name).name, choice.adapter and choice.adapter.path.name
+    recorded = {"prompt": args.prompt, "base": base, "lora": adapter, "padding": model.layout.padding, **options}
+    extras = Extras(args.scene, args.cube, args.points, args.viewer)
+    for index, seed in enumerate(range(args.seed, args.seed + args.count)):
+        pictures = model.generate(args.prompt, seed, **options, progress=True)
+        print(*save_sample(pictures, output_path(args, index), recorded | {"seed": seed}, extras), sep="\n")
 
 
 if __name__ == "__main__":

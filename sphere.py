@@ -7,6 +7,7 @@ grows to the right, pitch grows upwards, and a field of view is horizontal.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -38,3 +39,15 @@ def turn(vectors: Tensor, yaw: float, pitch: float = 0) -> Tensor:
     y, z = y * cos + z * sin, z * cos - y * sin
     cos, sin = math.cos(math.radians(yaw)), math.sin(math.radians(yaw))
     return torch.stack([x * cos + z * sin, y, z * cos - x * sin])
+
+
+def look_up(panorama: Tensor, rays: Tensor) -> Tensor:
+    """What a panorama [C, H, 2 H] shows along unit rays [3, h, w], interpolated across the seam and the poles."""
+    _, height, width = panorama.shape
+    beyond = panorama[:, [0, -1]].roll(width // 2, 2)  # past a pole lies the same row, half a turn round
+    padded = torch.cat([beyond[:, :1], panorama, beyond[:, 1:]], 1)
+    padded = torch.cat([padded[..., -1:], padded, padded[..., :1]], 2)
+    x, y, z = rays.to(panorama.device)
+    across, down = torch.atan2(x, z) / math.pi, torch.atan2(-y, torch.hypot(x, z)) * 2 / math.pi  # in -1..1
+    grid = torch.stack([across * width / (width + 2), down * height / (height + 2)], -1)
+    return F.grid_sample(padded[None], grid[None], align_corners=False)[0]

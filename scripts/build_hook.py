@@ -11,7 +11,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FOLDERS = ("nano", "metrics")
+FOLDERS = ("nano", "metrics", "export")
 
 
 def namespaced(path: Path, ours: set[str]) -> str:

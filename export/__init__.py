@@ -1,0 +1,1 @@
+"""A panorama in the forms that other programs take."""
