@@ -22,10 +22,10 @@ def ranks() -> int:
 
 
 def pick_device(name: str | None = None) -> torch.device:
-    """The named device; else this rank's accelerator; else the CPU."""
-    if name is None:
-        found = torch.accelerator.current_accelerator(check_available=True)
-        name = f"{found.type}:{os.environ.get('LOCAL_RANK', 0)}" if found else "cpu"
+    """The named device, else the accelerator, else the CPU. Each rank takes the accelerator of its own number."""
+    name = name or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if name != "cpu" and ":" not in name:
+        name += f":{os.environ.get('LOCAL_RANK', 0)}"
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:

@@ -4,6 +4,8 @@ import argparse
 import math
 from collections.abc import Callable
 
+from model import MAX_HEIGHT
+
 
 def number(kind: Callable[[str], float], low: float, high: float = math.inf) -> Callable[[str], float]:
     def parse(text: str) -> float:
@@ -18,7 +20,7 @@ def number(kind: Callable[[str], float], low: float, high: float = math.inf) -> 
     return parse
 
 
-COUNT, SEED = number(int, 1), number(int, 0, 2**32 - 1)
+COUNT, HEIGHT, SEED = number(int, 1), number(int, 1, MAX_HEIGHT), number(int, 0, 2**32 - 1)
 POSITIVE, NOT_NEGATIVE = number(float, 1e-12), number(float, 0)
 
 

@@ -69,7 +69,7 @@ class ImageFolder:
                 "Either add --no-depth to train on RGB alone, or estimate depth (the paper uses DAP) "
                 "and give each row of metadata.jsonl a depth_file_name and a scene, indoor or outdoor."
             )
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(4) as pool:  # no more, as a camera's file can take a gigabyte to decode
             checks = pool.map(self.check, range(len(self.rows)))
             self.faults += filter(
                 None, tqdm(checks, "checking files", len(self.rows), leave=False, disable=rank() > 0 or None)

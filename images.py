@@ -17,7 +17,7 @@ from errors import InputError
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tif": "TIFF", ".tiff": "TIFF"}
 MAX_PIXELS = 250_000_000
-Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below what 360° cameras save. `open_image` has ours.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below what 360° cameras save
 
 
 def open_image(path: Path, at_least: int | None = None) -> Image.Image:
@@ -25,12 +25,12 @@ def open_image(path: Path, at_least: int | None = None) -> Image.Image:
     try:
         with Image.open(path, formats=sorted(set(FORMATS.values()))) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise InputError(
-                    f"{path} is {image.width}x{image.height}, over the limit of {MAX_PIXELS // 10**6} megapixels"
-                )
+                raise Image.DecompressionBombError  # Pillow itself only warns, up to twice the limit
             if at_least:
                 image.draft(None, (at_least, at_least))
             return ImageOps.exif_transpose(image)
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path} is over the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
         raise InputError(f"{path} is not a JPEG, PNG, WebP or TIFF picture. Convert it to one of those.") from error
     except (OSError, SyntaxError) as error:

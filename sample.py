@@ -14,7 +14,7 @@ from errors import InputError, short_errors
 from export.files import SAMPLES, Extras, check_writable, save_sample, unused_path
 from export.gpano import MAX_PROMPT_CHARACTERS
 from export.viewer import OPENING_YAW
-from flags import COUNT, NOT_NEGATIVE, SEED, make_parser, number
+from flags import COUNT, HEIGHT, NOT_NEGATIVE, SEED, make_parser, number
 from loading import Choice, choose_for_sampling, load_for_sampling
 from nano.world import COLOURS, GROUNDS, SHAPES, TIMES
 from padding import PADDINGS
@@ -27,7 +27,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     add("--negative-prompt", help="what to steer away from, with a second pass a step")
     add("--count", type=COUNT, default=1, help="how many, from successive seeds (default: %(default)s)")
     add("--seed", type=SEED, default=0, help="of the noise (default: %(default)s)")
-    add("--height", type=COUNT, help="in pixels; the width is twice this (default: the adapter's, else the base's)")
+    add("--height", type=HEIGHT, help="in pixels; the width is twice this (default: the adapter's, else the base's)")
     add("--steps", type=number(int, 1, 1000), default=28, help="of the solver (default: %(default)s)")
     add("--guidance", type=NOT_NEGATIVE, help="how closely to follow the prompt (default: 3; 1 if the base has none)")
 

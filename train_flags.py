@@ -9,7 +9,7 @@ import torch
 
 from checkpoint import Base
 from devices import DTYPES
-from flags import COUNT, NOT_NEGATIVE, POSITIVE, SEED, make_parser, number
+from flags import COUNT, HEIGHT, NOT_NEGATIVE, POSITIVE, SEED, make_parser, number
 from padding import PADDINGS
 from recipe import Recipe
 
@@ -39,7 +39,7 @@ def parse_flags(description: str | None, out: str, argv: list[str] | None) -> ar
         group.add_argument(flag, help=text + ("" if default is None else f" (default: {default})"), **options)
 
     switch = argparse.BooleanOptionalAction
-    setting("--height", "in pixels; the width is twice this", type=COUNT)
+    setting("--height", "in pixels; the width is twice this", type=HEIGHT)
     setting("--padding", "the ghost columns", choices=PADDINGS)
     setting("--depth", "generate depth beside RGB", action=switch)
     setting("--depth-offset", "T_d of Eq. 4; 0 switches it off", type=number(int, 0, 1000))

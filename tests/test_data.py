@@ -51,7 +51,7 @@ def test_resizing_wraps(height):
 def test_too_many_pixels(monkeypatch):
     write_panorama("big.png")
     monkeypatch.setattr(images, "MAX_PIXELS", 2000)
-    with pytest.raises(InputError, match="big.png is 64x32, over the limit"):
+    with pytest.raises(InputError, match="big.png is over the limit"):
         read_panorama(Path("big.png"), 16)
 
 
