@@ -1,9 +1,10 @@
 """Adapter files: LoRAs in diffusers' format. Ours also record, in the header, how they were trained."""
 
+import hashlib
 import json
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,13 @@ KEY = re.compile(f"({'|'.join(map(re.escape, OWNERS))})(.+)" + r"\.(lora_A\.weig
 class Adapter:
     path: Path
     factors: Factors  # by their names in `Canvas360`
-    base: str | None = None  # these three are None for a foreign LoRA
-    stage: int | None = None
+    base: str | None = None  # these two are None for a foreign LoRA
     layout: Layout | None = None
+
+    def fingerprint(self) -> str:
+        """Of the file's contents, so that it may be moved, but not changed, under a run that started from it."""
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
     def check_fits(self, model: Canvas360) -> None:
         shapes = {name: layer.weight.shape for name, layer in linear_layers(model).items()}
@@ -84,13 +89,11 @@ def read_adapter(path: Path) -> Adapter:
         return Adapter(path, factors)
     if header.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} has format version {header.get('format_version')}. Update Canvas360 to read it.")
-    layout = Layout(header["height"], header["padding"], tuple(header["offsets"]), header["prefix"])
-    return Adapter(path, factors, header["base"], header["stage"], layout)
+    values = header | {"offsets": tuple(header["offsets"])}
+    return Adapter(path, factors, header["base"], Layout(*(values[each.name] for each in fields(Layout))))
 
 
-def write_adapter(
-    path: Path, factors: Factors, base: str, stage: int, layout: Layout, dtype: torch.dtype = torch.float32
-) -> None:
+def write_adapter(path: Path, factors: Factors, base: str, layout: Layout, dtype: torch.dtype = torch.float32) -> None:
     """`factors` are the DiT's. Their scale is folded into B, so a program that reads no metadata gets it right too."""
     tensors = {
         f"transformer.{layer}.lora_{letter}.weight": matrix.to("cpu", dtype).contiguous()
@@ -111,7 +114,9 @@ def write_adapter(
     metadata = {
         "format": "pt",
         "lora_adapter_metadata": json.dumps({f"transformer.{key}": value for key, value in peft.items()}),
-        "canvas360": json.dumps({"format_version": FORMAT_VERSION, "base": base, "stage": stage, **asdict(layout)}),
+        "canvas360": json.dumps(
+            {"format_version": FORMAT_VERSION, "base": base, "stage": layout.stage} | asdict(layout)
+        ),
     }
     with replacing(path) as file:
         file.write(save(tensors, metadata))

@@ -8,12 +8,21 @@ from typing import BinaryIO
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's own message for a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"can't write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file to write to, which takes the place of `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with writing(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -48,12 +48,15 @@ def folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def open_base(name: str) -> Base:
+def open_base(name: str, stage: int = 1) -> Base:
     """Quick: the weights are downloaded by `load_base`, once the rest of a command's input has been checked."""
     file = folder_of(find_base(name, weights=False)) / "canvas360.json"
     settings = read_json(file)
+    later = settings.pop("stage2", {})  # what differs in that stage
+    later = later if stage == 2 else {}
     try:
-        return Base(lasting_name(name), recipe=Recipe(**settings.pop("recipe", {})), **settings)
+        recipe = Recipe(**settings.pop("recipe", {}) | later.pop("recipe", {}))
+        return Base(lasting_name(name), recipe=recipe, **settings | later)
     except TypeError as error:
         raise InputError(f"{file}: {error}") from error
 
@@ -125,7 +128,7 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def load_encoder(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
+def load_encoder(kind: Any, folder: Path, dtype: torch.dtype | str) -> Any:
     try:
         encoder, report = kind.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
@@ -137,7 +140,7 @@ def load_encoder(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
     return encoder
 
 
-def load_text(folder: Path, length: int, dtype: torch.dtype) -> TextEncoders:
+def load_text(folder: Path, length: int) -> TextEncoders:
     for name in ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2"):
         if not (folder / name).is_dir():
             raise InputError(f"{folder / name} is missing. {refetch(folder / name)}")
@@ -147,13 +150,12 @@ def load_text(folder: Path, length: int, dtype: torch.dtype) -> TextEncoders:
     logging.disable_progress_bar()
     clip_tokenizer, t5_tokenizer = (load_tokenizer(folder / name) for name in ("tokenizer", "tokenizer_2"))
     clip = load_encoder(CLIPTextModel, folder / "text_encoder", torch.float32)
-    t5_dtype = torch.bfloat16 if dtype == torch.float16 else dtype  # T5 overflows fp16
-    t5 = load_encoder(T5EncoderModel, folder / "text_encoder_2", t5_dtype)
+    t5 = load_encoder(T5EncoderModel, folder / "text_encoder_2", "auto")  # as saved, so still mapped from disk
     return TextEncoders(clip, clip_tokenizer, t5, t5_tokenizer, length)
 
 
-def load_base(base: Base, layout: Layout, device: torch.device, dtype: torch.dtype) -> Canvas360:
-    """Frozen, with the DiT in `dtype`. The VAE stays in fp32."""
+def load_base(base: Base, layout: Layout) -> Canvas360:
+    """Frozen and on the CPU, with the DiT and T5 still in their files."""
     path = find_base(base.name)
     folder, is_file = folder_of(path), path.is_file()
     dit_files = [path] if is_file else sorted(folder.glob("flux*.safetensors"))
@@ -162,8 +164,7 @@ def load_base(base: Base, layout: Layout, device: torch.device, dtype: torch.dty
         raise InputError(f"{path} takes {dit.config.in_channels} features a token, so it is not a text-to-image FLUX")
     layout.check_height(2 * vae.stride)
     schedule = make_config(Schedule, folder / "scheduler" / "scheduler_config.json")
-    text = load_text(folder, base.text_length, dtype)
+    text = load_text(folder, base.text_length)
     # Two-pass guidance needs a base that trained without prompts at times. One that did says so in its settings.
     guidance = base.guidance or (3.0 if dit.config.guidance_embeds else 1.0)
-    model = Canvas360(dit.to(device, dtype), vae.to(device), text.to(device), schedule, layout, guidance)
-    return model.requires_grad_(False).eval()
+    return Canvas360(dit, vae, text, schedule, layout, guidance).requires_grad_(False).eval()

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from atomic import replacing
 from depth import CLIP_METRES
 from errors import InputError
+from fill import fill_holes
 from images import check_panorama_shape, open_image, resize_panorama
 
 SCALE_KEY = "metres_per_unit"  # a text chunk in our own PNGs
@@ -47,18 +47,9 @@ def read_depth(path: Path, height: int, scene: str, scale: float | None) -> Tens
     if scene == "outdoor":  # missing above the horizon means sky
         sky = ~valid & (torch.arange(len(valid)) < len(valid) / 2)[:, None]
         metres, valid = metres.masked_fill(sky, CLIP_METRES[scene]), valid | sky
-    filled = Image.fromarray(fill_holes(metres, valid).numpy())
+    filled = Image.fromarray(fill_holes(metres[None], valid, sweeps=0)[0].numpy())
     # Lanczos would ring at edges, which in depth is geometry that isn't there.
     return torch.from_numpy(np.array(resize_panorama(filled, height, Image.Resampling.BILINEAR)))
-
-
-def fill_holes(values: Tensor, valid: Tensor) -> Tensor:
-    """Each hole takes the mean of the smallest surrounding block that has valid values."""
-    if valid.all():
-        return values
-    total, share = F.avg_pool2d(torch.stack([values.where(valid, 0), valid.float()]), 2, ceil_mode=True)
-    coarse = fill_holes(total / share, share > 0).repeat_interleave(2, 0).repeat_interleave(2, 1)
-    return values.where(valid, coarse[: values.shape[0], : values.shape[1]])
 
 
 def save_depth(depth: Tensor, path: Path, scene: str | None) -> None:

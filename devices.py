@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +22,12 @@ def rank() -> int:
 
 def ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def say(text: str) -> None:
+    """Prints once, however many ranks there are."""
+    if rank() == 0:
+        print(text, flush=True)
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -52,8 +61,25 @@ def process_group(device: torch.device) -> Iterator[None]:
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index)
     dist.init_process_group(dist.get_default_backend_for_device(device))
+    for patient in (False, True):  # connects both groups now, while the ranks are together
+        from_all_ranks([], patient)
     yield
     dist.destroy_process_group()
+    patient_group.cache_clear()
+
+
+@cache
+def patient_group() -> Any:
+    """For waits that may rightly take hours: a download, a check of files, a preview. A step's wait has minutes."""
+    return dist.new_group(timeout=timedelta(days=2))
+
+
+def from_all_ranks(items: list[str], patient: bool = True) -> list[str]:
+    """Every rank's items, once all of them have got here."""
+    gathered = [items] * ranks()
+    if ranks() > 1:
+        dist.all_gather_object(gathered, items, patient_group() if patient else None)
+    return [item for share in gathered for item in share]
 
 
 def sum_over_ranks(tensors: list[Tensor]) -> None:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 
 class InputError(ValueError):
     """The message names the file or flag, the cause and, where there is one, the way forward."""
@@ -16,6 +18,8 @@ def short_errors() -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit("error: the device ran out of memory. Give --memory a few GB less than it has, or lower --height.")
 
 
 def some(items: list[str], limit: int = 3) -> str:

@@ -24,5 +24,10 @@ COUNT, HEIGHT, SEED = number(int, 1), number(int, 1, MAX_HEIGHT), number(int, 0,
 POSITIVE, NOT_NEGATIVE = number(float, 1e-12), number(float, 0)
 
 
+def add_device_flags(add: Callable[..., object]) -> None:
+    add("--device", help="such as cpu, cuda:1 or mps (default: the accelerator, else the CPU)")
+    add("--memory", type=POSITIVE, metavar="GB", help="of the device, to stay within by offloading (default: all free)")
+
+
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -22,6 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from attention import attend
+from half import WideLinear
 from rope import Rotation, rotate, rotation
 
 
@@ -54,7 +56,7 @@ def embedder(inputs: int, width: int) -> nn.Module:
 
 def feed_forward(width: int) -> nn.Module:
     return named(
-        net=nn.Sequential(named(proj=nn.Linear(width, 4 * width)), nn.GELU("tanh"), nn.Linear(4 * width, width))
+        net=nn.Sequential(named(proj=nn.Linear(width, 4 * width)), nn.GELU("tanh"), WideLinear(4 * width, width))
     )
 
 
@@ -67,11 +69,6 @@ def sinusoids(value: Tensor) -> Tensor:
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift
-
-
-def gated(gate: Tensor, y: Tensor) -> Tensor:
-    """What a branch adds to the stream, in fp32. FLUX's branches can pass fp16's range: clip, as diffusers does."""
-    return gate * (y.clamp(-65504, 65504) if y.dtype == torch.float16 else y)
 
 
 class Conditioning(nn.Module):
@@ -91,7 +88,7 @@ class Modulation(nn.Module):
 
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
-        self.count, self.linear = count, nn.Linear(width, count * width)
+        self.count, self.linear = count, WideLinear(width, count * width)
 
     def forward(self, vec: Tensor) -> tuple[Tensor, ...]:
         return self.linear(F.silu(vec)).float()[:, None].chunk(self.count, dim=-1)
@@ -116,7 +113,7 @@ class Attention(nn.Module):
         if double:  # the text's own weights, and the output layers, which the block applies
             self.add_q_proj, self.add_k_proj, self.add_v_proj = (nn.Linear(width, width) for _ in range(3))
             self.norm_added_q, self.norm_added_k = HeadNorm(config), HeadNorm(config)
-            self.to_out, self.to_add_out = nn.Sequential(nn.Linear(width, width)), nn.Linear(width, width)
+            self.to_out, self.to_add_out = nn.Sequential(WideLinear(width, width)), WideLinear(width, width)
 
     def split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1))  # [B, N, heads, head width]
@@ -128,7 +125,7 @@ class Attention(nn.Module):
             k = torch.cat([self.norm_added_k(self.split(self.add_k_proj(text))), k], dim=1)
             v = torch.cat([self.split(self.add_v_proj(text)), v], dim=1)
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))  # [B, heads, L + N, head width]
-        return F.scaled_dot_product_attention(rotate(q, turn), rotate(k, turn), v).transpose(1, 2).flatten(2)
+        return attend(rotate(q, turn), rotate(k, turn), v).transpose(1, 2).flatten(2)
 
 
 class DoubleBlock(nn.Module):
@@ -144,10 +141,10 @@ class DoubleBlock(nn.Module):
         attended = self.attn(modulate(x, shift, scale), turn, modulate(text, t_shift, t_scale))  # [B, L + N, C]
         for_text, for_x = attended.split([text.shape[1], x.shape[1]], dim=1)
 
-        x = x + gated(gate, self.attn.to_out(for_x))
-        x = x + gated(ff_gate, self.ff(modulate(x, ff_shift, ff_scale)))
-        text = text + gated(t_gate, self.attn.to_add_out(for_text))
-        text = text + gated(t_ff_gate, self.ff_context(modulate(text, t_ff_shift, t_ff_scale)))
+        x = x + gate * self.attn.to_out(for_x)
+        x = x + ff_gate * self.ff(modulate(x, ff_shift, ff_scale))
+        text = text + t_gate * self.attn.to_add_out(for_text)
+        text = text + t_ff_gate * self.ff_context(modulate(text, t_ff_shift, t_ff_scale))
         return text, x
 
 
@@ -159,13 +156,13 @@ class SingleBlock(nn.Module):
         self.norm = Modulation(config.width, 3)
         self.attn = Attention(config, double=False)
         self.proj_mlp = nn.Linear(config.width, 4 * config.width)
-        self.proj_out = nn.Linear(5 * config.width, config.width)
+        self.proj_out = WideLinear(5 * config.width, config.width)
 
     def forward(self, x: Tensor, vec: Tensor, turn: Rotation) -> Tensor:
         shift, scale, gate = self.norm(vec)
         h = modulate(x, shift, scale)
         both = torch.cat([self.attn(h, turn), F.gelu(self.proj_mlp(h), approximate="tanh")], dim=-1)  # [B, L + N, 5 C]
-        return x + gated(gate, self.proj_out(both))
+        return x + gate * self.proj_out(both)
 
 
 class FluxDiT(nn.Module):
@@ -173,8 +170,8 @@ class FluxDiT(nn.Module):
         super().__init__()
         self.config = config
         self.checkpoint_blocks = False  # recompute each block in the backward pass, to save memory
-        self.x_embedder = nn.Linear(config.in_channels, config.width)
-        self.context_embedder = nn.Linear(config.joint_attention_dim, config.width)
+        self.x_embedder = WideLinear(config.in_channels, config.width)
+        self.context_embedder = WideLinear(config.joint_attention_dim, config.width)
         self.time_text_embed = Conditioning(config)
         self.transformer_blocks = nn.ModuleList(DoubleBlock(config) for _ in range(config.num_layers))
         self.single_transformer_blocks = nn.ModuleList(SingleBlock(config) for _ in range(config.num_single_layers))
@@ -194,6 +191,15 @@ class FluxDiT(nn.Module):
             x = self.run(block, x, vec, turn)
         scale, shift = self.norm_out(vec)  # here alone, the scale comes first
         return self.proj_out(modulate(x[:, length:], shift, scale)).float()
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return [*self.transformer_blocks, *self.single_transformer_blocks]
+
+    def compile_blocks(self) -> None:
+        """Blocks of one kind share their compiled code, so this takes no longer for 57 blocks than for two."""
+        for block in self.blocks:
+            block.forward = torch.compile(block.forward, dynamic=False)  # not its hooks, which may move weights
 
     def run(self, block: nn.Module, *inputs: Tensor | Rotation) -> Any:
         if self.checkpoint_blocks and torch.is_grad_enabled():

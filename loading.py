@@ -10,11 +10,12 @@ from devices import DTYPES, pick_device, sampling_precision
 from errors import InputError
 from hub import NANO, find_adapter
 from lora import add_lora, new_factors
+from memory import fit
 from model import Canvas360, Layout
 from recipe import Recipe
 from seeds import seed_for
 
-BUNDLED_ADAPTER = NANO / "stage1.safetensors"
+BUNDLED_ADAPTERS = {stage: NANO / f"stage{stage}.safetensors" for stage in (1, 2)}
 
 
 @dataclass(frozen=True)
@@ -30,44 +31,79 @@ class Choice:
         return (self.adapter and self.adapter.layout) or Layout(self.base.recipe.height)
 
 
-def choose(base: str | None, lora: str | None) -> Choice:
+def choose(base: str | None, lora: str | None, stage: int) -> Choice:
     """With no `base`, it is the one that the adapter records; else nano."""
     adapter = None if lora is None or lora == "none" else read_adapter(find_adapter(lora))
-    return Choice(open_base(base or (adapter and adapter.base) or "nano"), adapter)
+    if adapter and {adapter.base, base} == {"nano", "flux-dev"}:  # before any download
+        raise InputError(f"{adapter.path} was trained on {adapter.base}, and does not fit --base {base}")
+    return Choice(open_base(base or (adapter and adapter.base) or "nano", stage), adapter)
 
 
-def choose_for_sampling(base: str | None, lora: str | None) -> Choice:
-    return choose(base, str(BUNDLED_ADAPTER) if lora is None and base in (None, "nano") else lora)
+def choose_for_sampling(base: str | None, lora: str | None, stage: int | None) -> Choice:
+    """With no `stage`, it is the adapter's."""
+    if lora is None and base in (None, "nano"):
+        lora = str(BUNDLED_ADAPTERS[stage or 1])
+    choice = choose(base, lora, stage or 1)
+    if stage is None:
+        return replace(choice, base=open_base(choice.base.name, choice.layout.stage))
+    if choice.layout.stage == stage:
+        return choice
+    if stage == 1:
+        raise InputError(f"{lora} is a stage-2 adapter, which starts from a picture. Give --task and --image.")
+    found = f"{lora} is not one" if choice.adapter else "give one with --lora"
+    raise InputError(f"--task needs a stage-2 adapter, from finetune.py: {found}")
+
+
+def choose_for_training(base: str | None, lora: str | None, stage: int) -> Choice:
+    if stage == 2 and lora is None:
+        if base not in (None, "nano"):
+            raise InputError("stage 2 continues an adapter. Give --lora your stage-1 run, or none to start afresh.")
+        lora = str(BUNDLED_ADAPTERS[1])
+    choice = choose(base, lora, stage)
+    if choice.layout.stage > stage:
+        raise InputError(f"{lora} is a stage-2 adapter. Continue it with finetune.py.")
+    return choice
 
 
 def load_model(
     base: str | None = None,
     lora: str | None = None,
     *,
+    stage: int | None = None,
     height: int | None = None,
     padding: str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    memory: float | None = None,
 ) -> Canvas360:
-    """A model to sample from. The arguments are `sample.py`'s flags; with none, this is nano with its adapter."""
-    return load_for_sampling(choose_for_sampling(base, lora), height, padding, device, precision)
+    """A model to sample from, by `sample.py`'s flags. With none, this is nano with its adapter for `stage`, or 1."""
+    return load_for_sampling(choose_for_sampling(base, lora, stage), height, padding, device, precision, memory)
 
 
 def load_for_sampling(
-    choice: Choice, height: int | None, padding: str | None, device: str | None, precision: str | None
+    choice: Choice,
+    height: int | None,
+    padding: str | None,
+    device: str | None,
+    precision: str | None,
+    memory: float | None,
 ) -> Canvas360:
     adapter, layout, where = choice.adapter, choice.layout, pick_device(device)
     layout = replace(layout, height=layout.height if height is None else height, padding=padding or layout.padding)
-    model = load_base(choice.base, layout, where, DTYPES[precision or sampling_precision(where)])
+    model = load_base(choice.base, layout)
     if adapter:
         adapter.check_fits(model)
+    fit(model, where, DTYPES[precision or sampling_precision(where)], memory)
+    if adapter:
         add_lora(model, adapter.factors)
     return model.requires_grad_(False)
 
 
-def load_for_training(choice: Choice, layout: Layout, recipe: Recipe, device: torch.device) -> Canvas360:
+def load_for_training(
+    choice: Choice, layout: Layout, recipe: Recipe, device: torch.device, memory: float | None = None
+) -> Canvas360:
     """Only the LoRA trains. It starts from the chosen adapter, with new layers for the targets that it lacks."""
-    model = load_base(choice.base, layout, device, DTYPES[recipe.precision])
+    model = load_base(choice.base, layout)
     torch.manual_seed(seed_for(recipe.seed, "lora"))  # the same on every rank
     factors = {f"dit.{name}": pair for name, pair in new_factors(model.dit, recipe.targets, recipe.rank).items()}
     if adapter := choice.adapter:
@@ -75,6 +111,9 @@ def load_for_training(choice: Choice, layout: Layout, recipe: Recipe, device: to
         if not all(name.startswith("dit.") for name in adapter.factors):
             raise InputError(f"{adapter.path} adapts a text encoder. Training starts only from a LoRA of the DiT.")
         factors |= adapter.factors
+    fit(model, device, DTYPES[recipe.precision], memory, recipe)
     add_lora(model, factors, recipe.alpha / recipe.rank, recipe.dropout)
     model.dit.checkpoint_blocks = recipe.checkpoint_blocks
+    if recipe.compile:
+        model.dit.compile_blocks()
     return model

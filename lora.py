@@ -15,7 +15,7 @@ class LoRA(nn.Module):
     def __init__(self, base: nn.Linear, a: Tensor, b: Tensor, scale: float, dropout: float) -> None:
         super().__init__()
         self.base, self.scale, self.dropout = base, scale, nn.Dropout(dropout)
-        self.a, self.b = (nn.Parameter(x.to(base.weight.device, torch.float32, copy=True)) for x in (a, b))
+        self.a, self.b = (nn.Parameter(x.to(torch.float32, copy=True)) for x in (a, b))
         self.train(base.training)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,9 +37,9 @@ def new_factors(model: nn.Module, targets: str, rank: int) -> Factors:
 
 def add_lora(model: nn.Module, factors: Factors, scale: float = 1.0, dropout: float = 0.0) -> None:
     """`scale` is alpha / rank. It sets how far a training step moves the layer, not what the layer does now."""
-    layers = linear_layers(model)
+    layers, device = linear_layers(model), next(model.parameters()).device  # also for blocks that are offloaded
     for name, (a, b) in factors.items():
-        model.set_submodule(name, LoRA(layers[name], a, b.float() / scale, scale, dropout))
+        model.set_submodule(name, LoRA(layers[name], a.to(device), b.to(device).float() / scale, scale, dropout))
 
 
 def factors_of(model: nn.Module) -> Factors:

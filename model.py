@@ -1,10 +1,11 @@
-"""Canvas360: how panoramas become FLUX's token sequence, and how a sample is generated (Section 3.2).
+"""Canvas360: how panoramas become FLUX's token sequence, and how a sample is generated (Sections 3.2 and 3.3).
 
-Everything here works on token grids [B, M, H, W, D]: B samples of M images (RGB, then depth), each
-H x W tokens of D = 64 features. Flattened, the images follow one another, which is Eq. 3:
+Everything here works on token grids [B, M, H, W, D]: B samples of M images, each H x W tokens of
+D = 64 features. Flattened, the images follow one another, each row between its two ghosts:
 
-    text | ghost, RGB row, ghost | ... | ghost, depth row, ghost | ...
-    T = 0            T = 0                        T = T_d
+    stage 1 (Eq. 3)    text | noisy RGB     | noisy depth
+    stage 2 (Eq. 8)    text | noisy target  | clean context
+    T (Eq. 4, 9)       0      0               T_d or T_c
 """
 
 from collections.abc import Sequence
@@ -31,8 +32,13 @@ class Layout:
 
     height: int
     padding: str = "velocity"
-    offsets: tuple[int, ...] = (0,)  # T of each image: (0, T_d) with depth
+    offsets: tuple[int, ...] = (0,)  # T of each generated image: (0, T_d) with depth
     prefix: str = ""
+    context_offset: int | None = None  # T_c, in stage 2
+
+    @property
+    def stage(self) -> int:
+        return 1 if self.context_offset is None else 2
 
     def check_height(self, token: int) -> None:
         if self.height % token or not token <= self.height <= MAX_HEIGHT:
@@ -45,7 +51,7 @@ class Canvas360(nn.Module):
     ) -> None:
         super().__init__()
         self.dit, self.vae, self.text, self.schedule, self.layout = dit, vae, text, schedule, layout
-        self.device, self.dtype = dit.x_embedder.weight.device, dit.x_embedder.weight.dtype
+        self.device, self.dtype = torch.device("cpu"), torch.float32  # the DiT's. `memory.py` sets them
         self.guidance = guidance  # the default for sampling
 
     def prompt(self, caption: str) -> str:
@@ -56,15 +62,22 @@ class Canvas360(nn.Module):
     def read(self, captions: Sequence[str]) -> Text:
         return self.text([self.prompt(caption) for caption in captions])
 
-    def velocity(self, x_t: Tensor, t: Tensor, text: Text, guidance: float) -> Tensor:
+    def encode(self, pictures: Tensor) -> Tensor:
+        """[M, 3, H, W] in -1..1 -> latents [M, C, H/8, W/8]."""
+        return self.vae.encode(pictures.to(self.device, memory_format=torch.channels_last))
+
+    def velocity(self, x_t: Tensor, t: Tensor, text: Text, guidance: float, context: Tensor | None = None) -> Tensor:
         """v_theta: [B, M, H, W, D] -> [B, M, H, W + 2, D], with a velocity for each ghost too."""
-        _, _, height, width, _ = x_t.shape
-        x = add_ghosts(x_t, self.layout.padding)
-        ids = image_ids(self.layout.offsets, height, column_ids(width, self.layout.padding))  # Eq. 4
-        sequence = x.flatten(1, 3)  # Eq. 3: [B, M H (W + 2), D]
+        _, images, height, width, _ = x_t.shape
+        x, offsets = x_t, self.layout.offsets
+        if context is not None and self.layout.context_offset is not None:
+            x, offsets = torch.cat([x_t, context], dim=1), (*offsets, self.layout.context_offset)
+        x = add_ghosts(x, self.layout.padding)
+        ids = image_ids(offsets, height, column_ids(width, self.layout.padding))  # Eq. 4, 9
+        sequence = x.flatten(1, 3)  # Eq. 3, 8: [B, M H (W + 2), D]
         with autocast(self.device, self.dtype):
             v = self.dit(sequence, ids.to(self.device), t, torch.full_like(t, guidance), text.tokens, text.pooled)
-        return v.view(x.shape)
+        return v.view(x.shape)[:, :images]  # the context's outputs are dropped
 
     def noise(self, generator: torch.Generator) -> Tensor:
         """[M, H, W, D], drawn as diffusers draws it: on the CPU, in the latents' shape, RGB first."""
@@ -82,20 +95,27 @@ class Canvas360(nn.Module):
         negative: str | None = None,
         wrap_vae: bool | None = None,
         progress: bool = False,
+        context: Tensor | None = None,
     ) -> Tensor:
-        """Pictures [M, 3, height, 2 height] in -1..1: the panorama and, if the layout has it, its depth."""
+        """Pictures [M, 3, height, 2 height] in -1..1: the panorama and, if the layout has it, its depth.
+
+        Stage 2 needs a `context` [3, height, 2 height].
+        """
+        if (context is None) != (self.layout.stage == 1):
+            raise InputError("a stage-2 adapter needs a picture to start from, and no other adapter takes one")
         guidance = self.guidance if guidance is None else guidance
         wrap_vae = self.layout.padding != "none" if wrap_vae is None else wrap_vae
         # FLUX.1-dev takes the guidance scale as an input. Any other way needs a second pass, without the prompt.
         two_passes = guidance != 1 and (negative is not None or not self.dit.config.guidance_embeds)
         text = self.read([caption])
         unwanted = self.read([negative or ""]) if two_passes else None
+        given = None if context is None else pack(self.encode(context[None]))[None]
 
         def guided(x: Tensor, t: Tensor) -> Tensor:
             if unwanted is None:
-                v = self.velocity(x, t, text, guidance)
+                v = self.velocity(x, t, text, guidance, given)
             else:
-                v = self.velocity(x, t, unwanted, 1.0).lerp(self.velocity(x, t, text, 1.0), guidance)
+                v = self.velocity(x, t, unwanted, 1.0, given).lerp(self.velocity(x, t, text, 1.0, given), guidance)
             return merge_ghosts(v, self.layout.padding)
 
         x1 = self.noise(torch.Generator().manual_seed(seed))[None]

@@ -1,6 +1,6 @@
 """Muon: momentum whose singular values are all pushed to 1. nano trains with it; the paper does not.
 
-torch's own Muon works in bfloat16, which many CPUs only emulate, and takes no convolutions.
+torch's own Muon works only in bfloat16, which many CPUs emulate slowly, and takes no convolutions.
 """
 
 from collections.abc import Iterable
@@ -21,8 +21,9 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[Tensor], lr: float, momentum: float = 0.95) -> None:
+    def __init__(self, parameters: Iterable[Tensor], lr: float, dtype: torch.dtype, momentum: float = 0.95) -> None:
         super().__init__(parameters, {"lr": lr, "momentum": momentum})
+        self.dtype = dtype
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -30,6 +31,6 @@ class Muon(torch.optim.Optimizer):
             for weight in (p for p in group["params"] if p.grad is not None):
                 average = self.state[weight].setdefault("average", torch.zeros_like(weight))
                 average.lerp_(weight.grad, 1 - group["momentum"])
-                update = orthogonalise(weight.grad.lerp(average, group["momentum"]).flatten(1))
+                update = orthogonalise(weight.grad.lerp(average, group["momentum"]).flatten(1).to(self.dtype))
                 # Scaled to the size of a typical AdamW step, so that one learning rate serves both.
                 weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(update.shape) ** 0.5)

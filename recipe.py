@@ -1,10 +1,12 @@
 """Every setting that changes what a training run learns. The defaults are the paper's (Appendix C).
 
-A base may replace any of them in a `recipe.json` beside its weights, as nano does.
+A base may replace any of them in a `canvas360.json` beside its weights, as nano does.
 """
 
 import math
 from dataclasses import dataclass
+
+from prompts import PANORAMA
 
 # q, k, v and output of every attention, and the image's input and output layers.
 ATTENTION_AND_ENDS = r"x_embedder|proj_out|.*\.attn\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out)"
@@ -12,13 +14,14 @@ ATTENTION_AND_ENDS = r"x_embedder|proj_out|.*\.attn\.(to_[qkv]|to_out\.0|add_[qk
 
 @dataclass(frozen=True)
 class Recipe:
-    # The method (Section 3.2)
+    # The method (Sections 3.2 and 3.3)
     height: int = 1024
     padding: str = "velocity"
     depth: bool = True
     depth_offset: int = 1  # T_d
     sim_weight: float = 0.1  # lambda
-    prefix: str = "This is a panorama."
+    context_offset: int = 1  # T_c
+    prefix: str = PANORAMA
     guidance: float = 1.0  # the value that a guidance-distilled base is given while it trains
     t_shift: float = 1.0  # 1 draws t uniformly; more favours high noise
     prompt_dropout: float = 0.0
@@ -51,6 +54,7 @@ class Recipe:
     previews: int = 1
     cache_latents: bool = False
     checkpoint_blocks: bool = True
+    compile: bool = False
 
     def steps(self, rows: int, ranks: int) -> int:
         needed = math.ceil(self.epochs * rows / (self.batch_size * self.grad_accum * ranks))
@@ -62,4 +66,4 @@ class Recipe:
         return self.lr * min(rise, 1, fall)
 
 
-FREE_TO_CHANGE = ("save_every", "previews", "cache_latents", "checkpoint_blocks")  # when a run resumes
+FREE_TO_CHANGE = ("save_every", "previews", "cache_latents", "checkpoint_blocks", "compile")  # when a run resumes

@@ -1,5 +1,6 @@
 """A run's folder: the settings that it began with, its log, and the state that it resumes from."""
 
+import io
 import json
 import pickle
 from pathlib import Path
@@ -7,8 +8,8 @@ from typing import Any
 
 import torch
 
-from atomic import replacing
-from devices import rank
+from atomic import replacing, writing
+from devices import from_all_ranks, rank
 from errors import InputError
 from recipe import FREE_TO_CHANGE
 
@@ -47,6 +48,9 @@ class RunFolder:
             raise InputError(
                 f"{self.state_file} is damaged. Start from --lora {self.path} in another --out."
             ) from error
+        # The ranks meet here after loading, so no step waits for one that is still downloading.
+        if len(set(from_all_ranks([json.dumps([state and state["step"], self.settings])]))) > 1:
+            raise InputError(f"the nodes differ in their flags, their data or {self.path}, which they must share")
         if rank() == 0:
             with replacing(self.settings_file) as file:
                 file.write(json.dumps(self.settings, indent=2).encode())
@@ -56,9 +60,11 @@ class RunFolder:
 
     def log(self, row: dict[str, float]) -> None:
         if rank() == 0:
-            with self.log_file.open("a") as log:
+            with writing(self.log_file), self.log_file.open("a") as log:
                 print(json.dumps(row), file=log)
 
     def save(self, state: dict[str, Any]) -> None:
+        buffer = io.BytesIO()  # writing to the file itself, torch would hide a full disk behind an error of its own
+        torch.save({**state, "log_bytes": self.log_file.stat().st_size}, buffer)
         with replacing(self.state_file) as file:
-            torch.save({**state, "log_bytes": self.log_file.stat().st_size}, file)
+            file.write(buffer.getbuffer())

@@ -5,6 +5,7 @@ grows to the right, pitch grows upwards, and a field of view is horizontal.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,4 +51,28 @@ def look_up(panorama: Tensor, rays: Tensor) -> Tensor:
     x, y, z = rays.to(panorama.device)
     across, down = torch.atan2(x, z) / math.pi, torch.atan2(-y, torch.hypot(x, z)) * 2 / math.pi  # in -1..1
     grid = torch.stack([across * width / (width + 2), down * height / (height + 2)], -1)
-    return F.grid_sample(padded[None], grid[None], align_corners=False)[0]
+    return F.grid_sample(padded[None].float(), grid[None], align_corners=False)[0]
+
+
+class Camera(NamedTuple):
+    """A pinhole camera at the panorama's centre. Of its width and height, only the ratio matters."""
+
+    yaw: float
+    pitch: float
+    fov: float
+    width: float
+    height: float
+
+
+def in_view(camera: Camera, height: int) -> tuple[Tensor, Tensor]:
+    """Where each pixel of a panorama falls in the camera's picture, [H, 2 H, 2] in -1..1, and whether it does."""
+    x, y, z = turn(turn(panorama_rays(height), -camera.yaw), 0, -camera.pitch)
+    reach = math.tan(math.radians(camera.fov) / 2) * z.clamp(min=1e-6)
+    places = torch.stack([x / reach, -y / reach * camera.width / camera.height], -1)
+    return places, (z > 0) & (places.abs().amax(-1) <= 1)
+
+
+def project(photo: Tensor, camera: Camera, height: int) -> tuple[Tensor, Tensor]:
+    """A photo [C, h, w] as a panorama [C, H, 2 H], and the part [H, 2 H] that it covers. `look_up`'s inverse."""
+    places, seen = in_view(camera, height)
+    return F.grid_sample(photo[None], places[None], padding_mode="border", align_corners=False)[0], seen

@@ -28,13 +28,14 @@ class TextEncoders(nn.Module):
 
     def forward(self, prompts: list[str]) -> Text:
         # FLUX was trained on every pad position, with no attention mask. Masking or trimming them changes pictures.
-        def ids(tokenizer: "PreTrainedTokenizerBase", length: int) -> Tensor:
-            padded = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+        # CLIP is causal and pools at the prompt's end, so its own padding changes nothing.
+        def ids(tokenizer: "PreTrainedTokenizerBase", length: int, padding: str) -> Tensor:
+            padded = tokenizer(prompts, padding=padding, max_length=length, truncation=True, return_tensors="pt")
             return padded.input_ids.to(self.t5.device)
 
         clip_length = min(self.clip_tokenizer.model_max_length, self.clip.config.max_position_embeddings)
-        tokens = self.t5(ids(self.t5_tokenizer, self.length)).last_hidden_state
-        pooled = self.clip(ids(self.clip_tokenizer, clip_length)).pooler_output
+        tokens = self.t5(ids(self.t5_tokenizer, self.length, "max_length")).last_hidden_state
+        pooled = self.clip(ids(self.clip_tokenizer, clip_length, "longest")).pooler_output
         return Text(tokens.float(), pooled.float())
 
     def unread(self, prompt: str) -> str:

@@ -1,13 +1,21 @@
 """The six faces of a cube map. Folded as a cross, `up` and `down` join the top and bottom of `front`."""
 
-from torch import Tensor
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from PIL import Image
 
 from sphere import look_up, view_rays
 
 FACES = {"front": (0, 0), "right": (90, 0), "back": (180, 0), "left": (-90, 0), "up": (0, 90), "down": (0, -90)}
 
 
-def cube_faces(panorama: Tensor) -> dict[str, Tensor]:
-    """[3, H, 2 H] -> six of [3, H / 2, H / 2]."""
-    size = panorama.shape[1] // 2
-    return {name: look_up(panorama, view_rays(size, size, 90, yaw, pitch)) for name, (yaw, pitch) in FACES.items()}
+def cube_faces(panorama: Image.Image) -> Iterator[tuple[str, Image.Image]]:
+    """Each is half as high as the panorama. One channel at a time, as a camera's picture is a gigabyte in floats."""
+    size = panorama.height // 2
+    channels = [torch.from_numpy(np.array(band))[None] for band in panorama.split()]
+    for name, (yaw, pitch) in FACES.items():
+        rays = view_rays(size, size, 90, yaw, pitch)
+        face = torch.cat([look_up(channel, rays).round().byte() for channel in channels])
+        yield name, Image.fromarray(face.permute(1, 2, 0).numpy())

@@ -3,6 +3,7 @@
     python -m nano.build vae
     python -m nano.build base
     python -m nano.build stage1
+    python -m nano.build stage2
 
 The result is a base in runs/nano/weights. To bundle it, copy that folder over nano/weights.
 """
@@ -15,36 +16,50 @@ import torch
 from adapters import read_adapter, write_adapter
 from checkpoint import load_vae
 from errors import short_errors
+from finetune import main as finetune
 from flags import COUNT, make_parser
-from loading import BUNDLED_ADAPTER
 from nano import train_base, train_vae
 from pretrain import main as pretrain
 
-SCENES = {"vae": 1500, "base": 6000}
+SCENES = {"vae": 1500, "base": 8000}
 
 
 @short_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("phase", choices=["vae", "base", "stage1"])
+    parser.add_argument("phase", choices=["vae", "base", "stage1", "stage2"])
     parser.add_argument(
         "--out", type=Path, default=Path("runs/nano"), help="for the runs and the weights (default: %(default)s)"
     )
     parser.add_argument("--max-steps", type=COUNT, help="(default: as for the bundled weights)")
     parser.add_argument("--scenes", type=COUNT, help=f"how much of the world to render (default: {SCENES})")
+    parser.add_argument(
+        "--plain", action="store_true", help="fp32 and not compiled, for a CPU with no bf16 instructions"
+    )
     args = parser.parse_args(argv)
     run, weights = args.out / args.phase, args.out / "weights"
 
-    if args.phase == "stage1":
-        steps = ["--max-steps", str(args.max_steps)] if args.max_steps else []
-        pretrain(["--base", str(weights), "--out", str(run), *steps])
+    if args.phase.startswith("stage"):
+        flags = [
+            "--base",
+            str(weights),
+            "--out",
+            str(run),
+            *([] if args.plain else ["--precision", "bf16", "--compile"]),
+        ]
+        flags += ["--max-steps", str(args.max_steps)] if args.max_steps else []
+        if args.phase == "stage1":
+            pretrain(flags)
+        else:
+            finetune([*flags, "--lora", str(weights / "stage1.safetensors")])
         trained = read_adapter(run / "adapter.safetensors")
         assert trained.layout
         factors = {name.removeprefix("dit."): pair for name, pair in trained.factors.items()}
-        write_adapter(weights / BUNDLED_ADAPTER.name, factors, "nano", 1, trained.layout, torch.float16)
+        write_adapter(weights / f"{args.phase}.safetensors", factors, "nano", trained.layout, torch.float16)
         return
     recipe = train_vae.RECIPE if args.phase == "vae" else train_base.RECIPE
     recipe = replace(recipe, max_steps=args.max_steps or recipe.max_steps)
+    recipe = replace(recipe, precision="fp32", compile=False) if args.plain else recipe
     scenes = args.scenes or SCENES[args.phase]
     if args.phase == "vae":
         train_vae.train_vae(recipe, scenes, run, weights)

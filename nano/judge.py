@@ -39,10 +39,15 @@ def name_pixels(picture: Tensor) -> Tensor:
     return nearest.view(picture.shape[1:]) // 16
 
 
-def room_colours(picture: Tensor) -> tuple[str, str]:
-    """The commonest colours of the walls' rows and of the floor's."""
+def share_of_colour(picture: Tensor, colour: str, where: Tensor) -> float:
+    return float((name_pixels(picture)[where] == list(COLOURS).index(colour)).float().mean())
+
+
+def room_colours(picture: Tensor, where: Tensor | None = None) -> tuple[str, str]:
+    """The commonest colours of the walls' rows and of the floor's, counting only the pixels `where`, if given."""
     names, pixels = [*COLOURS, "door", "window"], name_pixels(picture)
-    walls, floor = (names[int(pixels[rows].flatten().mode().values)] for rows in (WALL_ROWS, FLOOR_ROWS))
+    where = pixels >= 0 if where is None else where
+    walls, floor = (names[int(pixels[rows][where[rows]].mode().values)] for rows in (WALL_ROWS, FLOOR_ROWS))
     return walls, floor
 
 
@@ -61,8 +66,8 @@ def silhouettes() -> tuple[list[str], Tensor]:
     return shapes, torch.stack(masks).float()
 
 
-def find_thing(picture: Tensor, colour: str) -> Sighting | None:
-    """The shape that best fits the pixels of this colour, if any fits well."""
+def best_fit(picture: Tensor, colour: str) -> Sighting:
+    """The shape that best fits the pixels of this colour."""
     shapes, masks = silhouettes()
     found = (name_pixels(picture) == list(COLOURS).index(colour)).float()[FIRST_THING_ROW:]
     windows = F.pad(found[None], (REACH, REACH - 1), "circular")[0].unfold(1, 2 * REACH, 1)  # [rows, W, 2 REACH]
@@ -71,7 +76,12 @@ def find_thing(picture: Tensor, colour: str) -> Sighting | None:
     overlap = both / (templates.sum(1)[:, None] + windows.sum(1) - both)
     best, column = divmod(int(overlap.argmax()), overlap.shape[1])
     mask = F.pad(masks[best], (0, 2 * HEIGHT - 2 * REACH)).roll(column - REACH, 1).bool()
-    return Sighting(shapes[best], float(overlap.max()), mask) if overlap.max() >= MIN_OVERLAP else None
+    return Sighting(shapes[best], float(overlap.max()), mask)
+
+
+def find_thing(picture: Tensor, colour: str) -> Sighting | None:
+    best = best_fit(picture, colour)
+    return best if best.overlap >= MIN_OVERLAP else None
 
 
 def stands_out(depth: Tensor, thing: Sighting) -> bool:

@@ -33,7 +33,7 @@ from vae import VAE
 # Kind -> how many of any seven samples in a row, and its share of the loss.
 EARLY = {"view": (2, 0.12), "panorama": (4, 0.72), "depth": (1, 0.16)}
 LATE = {"view": (1, 0.04), "band": (4, 0.76), "panorama": (1, 0.12), "depth": (1, 0.08)}
-LATE_FROM = 45_444  # samples: about 30% of the run
+LATE_FROM = 56_000  # samples: about a fifth of the run
 
 
 def mix(number: int) -> dict[str, tuple[int, float]]:

@@ -149,3 +149,10 @@ def render_panorama(scene: Scene, height: int) -> tuple[Tensor, Tensor]:
 
 def render_view(scene: Scene, height: int, width: int, fov: float, yaw: float, pitch: float) -> tuple[Tensor, Tensor]:
     return render(scene, view_rays(2 * height, 2 * width, fov, yaw, pitch))
+
+
+def silhouette(scene: Scene, thing: Thing, height: int) -> Tensor:
+    """The pixels [H, 2 H] of the panorama that look at the thing."""
+    rays = turn(panorama_rays(height).flatten(1), scene.yaw)
+    distance = hit_thing(thing, vector((0.0, scene.eye, 0.0)), rays)[0]
+    return (distance.isfinite() & (distance > 0)).view(height, -1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
 from checkpoint import open_base
+from devices import DTYPES, autocast
 from flow import Schedule, interpolate
 from flux_dit import DiTConfig, FluxDiT, Modulation
 from images import save_sheet
@@ -43,7 +44,7 @@ RECIPE = Recipe(
     t_shift=3.0,
     prompt_dropout=0.1,
     max_steps=5400,
-    batch_size=28,
+    batch_size=56,
     grad_accum=1,
     lr=2e-3,
     betas=(0.9, 0.99),
@@ -51,7 +52,8 @@ RECIPE = Recipe(
     warmup=0.01,
     decay=0.6,
     muon=True,
-    precision="fp32",
+    precision="bf16",
+    compile=True,
     save_every=300,
     val_samples=112,
 )
@@ -97,6 +99,8 @@ def train_base(vae: VAE, recipe: Recipe, scenes: int, run: Path, out: Path) -> N
     folder = RunFolder(run, asdict(recipe) | {"scenes": scenes})
     torch.manual_seed(recipe.seed)
     model = new_base(vae, recipe)
+    if recipe.compile:
+        model.dit.compile_blocks()
     lessons = Lessons(model, recipe, scenes)
 
     def losses(numbers: range) -> dict[str, Tensor]:
@@ -110,7 +114,8 @@ def train_base(vae: VAE, recipe: Recipe, scenes: int, run: Path, out: Path) -> N
             x1 = torch.randn(x0.shape, generator=generator)
             t = lessons.times(kind, len(rows), generator)
             x_t, ids = interpolate(x0, x1, t), examples[rows[0]].ids
-            v = model.dit(x_t, ids, t, torch.ones_like(t), text.tokens[rows], text.pooled[rows])
+            with autocast(model.device, DTYPES[recipe.precision]):
+                v = model.dit(x_t, ids, t, torch.ones_like(t), text.tokens[rows], text.pooled[rows])
             weights = torch.stack([examples[row].weights(time) for row, time in zip(rows, t, strict=True)])
             found[f"{kind}_loss"] = ((v - (x1 - x0)).square().mean(-1) * weights).mean()  # Eq. 2, weighted
             found["loss"] = found["loss"] + found[f"{kind}_loss"] * share_of(kind, numbers[0])

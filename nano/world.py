@@ -38,6 +38,10 @@ class Thing:
     height: float
     yaw: float
 
+    @property
+    def name(self) -> str:
+        return f"{self.colour} {self.shape}"
+
 
 @dataclass(frozen=True)
 class Room:
@@ -98,14 +102,14 @@ def with_article(words: str) -> str:
     return f"{'an' if words[0] in 'aeiou' else 'a'} {words}"
 
 
-def describe(scene: Scene, rng: random.Random | None = None) -> str:
-    """The full caption or, given `rng`, one that may leave parts out or name them in another order."""
+def describe(scene: Scene, rng: random.Random | None = None, omit: float = 0.1) -> str:
+    """The full caption or, given `rng`, one that omits each part by that chance, and may reorder them."""
 
     def kept(parts: list[str]) -> list[str]:
-        return [part for part in parts if rng is None or rng.random() > 0.1]
+        return [part for part in parts if rng is None or rng.random() > omit]
 
     place = scene.place
-    parts = [with_article(f"{thing.colour} {thing.shape}") for thing in scene.things]
+    parts = [with_article(thing.name) for thing in scene.things]
     if isinstance(place, Room):
         subject, parts = "a room", kept([f"{place.walls} walls", with_article(f"{place.floor} floor"), *parts])
     else:

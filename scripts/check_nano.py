@@ -3,29 +3,31 @@
 python -m scripts.check_nano [--photos DIR]
 """
 
+import argparse
 import json
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
 from depth import depth_to_picture, picture_to_depth
 from errors import short_errors
-from flags import COUNT, NOT_NEGATIVE, make_parser
+from flags import COUNT, NOT_NEGATIVE, SEED, make_parser
 from images import FORMATS, read_panorama, to_image, to_tensor
-from loading import load_model
 from metrics.seam import seam_ratio
 from nano.judge import HEIGHT, find_thing, room_colours, stands_out
 from nano.render import render_panorama
 from nano.world import SHAPES, Room, Scene, describe, make_scene
+from scripts.sampling_pool import for_each, shared_model
 from vae import VAE
 
-FIRST_SEED = 1_000_000  # of both scenes and noise. Training uses scenes below 10,000.
+FIRST_SEED = 1_000_000  # of both scenes and noise. Training uses scenes below 100,000.
 
 
 def is_plain_room(scene: Scene) -> bool:
@@ -65,6 +67,10 @@ def with_other_shape(scene: Scene) -> Scene:
     return replace(scene, things=(replace(thing, shape=shape, radius=SHAPES[shape][0], height=SHAPES[shape][1]),))
 
 
+def psnr(a: Tensor, b: Tensor) -> float:
+    return float(10 * (4 / (a - b).square().mean()).log10())
+
+
 def round_trip(vae: VAE, pictures: list[Tensor]) -> dict[str, float]:
     """Mean PSNR in dB, of the VAE and of bicubic resizing to a quarter and back."""
 
@@ -77,25 +83,33 @@ def round_trip(vae: VAE, pictures: list[Tensor]) -> dict[str, float]:
         return to_tensor(to_image(vae.decode(vae.encode(x[None]))[0]))
 
     return {
-        name: round(sum(float(10 * (4 / (codec(x) - x).square().mean()).log10()) for x in pictures) / len(pictures), 2)
+        name: round(sum(psnr(codec(x), x) for x in pictures) / len(pictures), 2)
         for name, codec in {"VAE": through_vae, "bicubic 4x": bicubic}.items()
     }
+
+
+def draw(args: argparse.Namespace, seed: int) -> np.ndarray:
+    model = shared_model(args.base, args.lora, 1)
+    return model.generate(describe(make_scene(seed)), seed, guidance=args.guidance).numpy()
 
 
 @short_errors()
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--count", type=COUNT, default=200, help="samples (default: %(default)s)")
+    parser.add_argument(
+        "--first-seed", type=SEED, default=FIRST_SEED, help="of scenes and noise (default: %(default)s)"
+    )
     parser.add_argument("--photos", type=Path, metavar="DIR", help="real panoramas, to measure the VAE on")
     parser.add_argument("--base", help="as in sample.py")
     parser.add_argument("--lora", help="as in sample.py; it must make depth")
     parser.add_argument("--guidance", type=NOT_NEGATIVE, help="as in sample.py")
     args = parser.parse_args()
 
-    model = load_model(args.base, args.lora, height=HEIGHT, device="cpu")
-    seeds = list(islice((seed for seed in count(FIRST_SEED) if is_plain_room(make_scene(seed))), args.count))
+    model = shared_model(args.base, args.lora, 1)
+    seeds = list(islice((seed for seed in count(args.first_seed) if is_plain_room(make_scene(seed))), args.count))
     scenes = [make_scene(seed) for seed in seeds]
-    samples = [model.generate(describe(make_scene(seed)), seed, guidance=args.guidance) for seed in tqdm(seeds)]
+    samples = [torch.from_numpy(each) for each in for_each(partial(draw, args), seeds)]
     true = truth(scenes)
     report = {
         "nano": judge(scenes, torch.stack(samples)),

@@ -10,7 +10,10 @@ import pytest
 import torch
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, T5Config, T5EncoderModel, T5Tokenizer
+
+import pretrain
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
@@ -20,6 +23,7 @@ CPU = torch.device("cpu")
 def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
 
 
@@ -34,6 +38,10 @@ def psnr(a, b):
 
 def read_log(run):
     return [json.loads(line) for line in Path(run, "log.jsonl").read_text().splitlines()]
+
+
+def weights(run):
+    return {name: tensor.clone() for name, tensor in load_file(Path(run, "adapter.safetensors")).items()}
 
 
 def jiggle(model):
@@ -134,3 +142,29 @@ def photos(tmp_path):
         )
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
+
+
+@pytest.fixture
+def train(flux, photos):
+    def run(out, *flags):
+        data = ["--data", photos, "--depth-scale", 0.001]
+        pretrain.main([str(flag) for flag in ("--base", flux, *data, "--height", 16, "--out", out, *flags)])
+
+    return run
+
+
+@pytest.fixture
+def no_previews(monkeypatch):
+    monkeypatch.setattr("model.Canvas360.generate", lambda *_: torch.zeros(1, 3, 2, 4))
+
+
+@pytest.fixture
+def brisk(flux_copy):
+    """The same FLUX, with a short text and a recipe that moves its weights within a few steps."""
+    recipe = {"height": 16, "rank": 4, "lr": 0.01, "eps": 0.01, "grad_accum": 2, "val_samples": 3, "previews": 0}
+
+    def base(**changes):
+        (flux_copy / "canvas360.json").write_text(json.dumps({"text_length": 8, "recipe": recipe | changes}))
+        return str(flux_copy)
+
+    return base

@@ -16,7 +16,7 @@ from depth import depth_to_picture, picture_to_depth
 from depth_files import read_depth, save_depth
 from errors import InputError
 from flux_dit import pack
-from image_folder import ImageFolder
+from image_folder import FolderPanoramas
 from images import read_panorama, resize_panorama, to_tensor
 from loading import load_model
 from recipe import Recipe
@@ -102,16 +102,16 @@ def test_captions_beside_pictures(tmp_path):
     Path("a.v2.TXT").write_bytes("\ufeffa café,\r\nat night\r\n".encode())
     Path("sub/b.txt").write_text("a lawn")
     Path("._a.JPG").write_text("macOS leaves these")
-    rows = ImageFolder(tmp_path, 16, depth=False).rows
+    rows = FolderPanoramas(tmp_path, 16, depth=False).rows
     assert [row[:2] for row in rows] == [("a.v2.JPG", "a café, at night"), ("sub/b.png", "a lawn")]
     with pytest.raises(InputError, match="2 of 2 panoramas have no depth.*--no-depth.*depth_file_name"):
-        ImageFolder(tmp_path, 16, depth=True)
+        FolderPanoramas(tmp_path, 16, depth=True)
 
 
 def test_metadata_as_windows_saves_it(photos):
-    clean, file = ImageFolder(photos, 16, True, 0.001), photos / "metadata.jsonl"
+    clean, file = FolderPanoramas(photos, 16, True, 0.001), photos / "metadata.jsonl"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n").replace(b"indoor", b"Indoor "))
-    assert ImageFolder(photos, 16, True, 0.001).rows == clean.rows
+    assert FolderPanoramas(photos, 16, True, 0.001).rows == clean.rows
     assert float(picture_to_depth(clean.pictures(0)[1]).mean()) == pytest.approx(0.2, abs=1e-3)  # 1 to 3 m, of 10
 
 
@@ -126,8 +126,13 @@ def test_every_bad_file_is_named_at_once(tmp_path):
     Path("latin.txt").write_bytes("a café".encode("cp1252"))
     Path("blank.txt").write_text(" \n")
     with pytest.raises(InputError) as error:
-        ImageFolder(tmp_path, 16, depth=False)
-    faults = ["cut.jpg can't be read", "latin.txt is not UTF-8", "bare.jpg has no caption", "blank.txt has no caption"]
+        FolderPanoramas(tmp_path, 16, depth=False)
+    faults = [
+        "cut.jpg can't be read",
+        "latin.txt is not UTF-8",
+        "bare.jpg has no caption",
+        "blank.txt: it has no caption",
+    ]
     assert all(
         fault in str(error.value) for fault in [*faults, "photo.jpg has sides of 1.333:1", "phone.heic is not a JPEG"]
     )
@@ -145,14 +150,14 @@ def test_bad_metadata_lines_are_named(photos):
     with pytest.raises(
         InputError, match="(?s)line 1 is not JSON.*line 2.*line 3: caption.*x.png can't be read.*it has cave"
     ):
-        ImageFolder(photos, 16, True, 0.001)
+        FolderPanoramas(photos, 16, True, 0.001)
 
 
 @pytest.fixture
 def batches(flux, photos):
     model = load_model(str(flux), height=16)
     model.layout = type(model.layout)(16, offsets=(0, 1))
-    return Batches(ImageFolder(photos, 16, True, 0.001), model, Recipe())
+    return Batches(FolderPanoramas(photos, 16, True, 0.001), model, Recipe())
 
 
 def test_a_sample_depends_on_its_number_alone(batches):

@@ -9,17 +9,16 @@ from xml.etree import ElementTree
 import numpy as np
 import py360convert
 import pytest
-import torch
 from PIL import Image
 from playwright.sync_api import sync_playwright
 from plyfile import PlyData
 
 import sample
 from export.cube import cube_faces
-from export.gpano import MAX_PROMPT_CHARACTERS, panorama_xmp
 from export.points import save_points
 from export.viewer import save_viewer
-from images import save_picture, to_tensor
+from gpano import MAX_PROMPT_CHARACTERS, panorama_xmp
+from images import save_image, to_image, to_tensor
 from nano.render import render_panorama
 from nano.world import Room, Scene
 from sphere import look_up, panorama_rays, view_rays
@@ -41,7 +40,7 @@ def test_gpano_tags_and_settings(suffix):
 
 def test_the_longest_prompt_fits_a_jpeg():
     xmp = panorama_xmp(4, 2, {"prompt": "🌙" * MAX_PROMPT_CHARACTERS})
-    save_picture(torch.zeros(3, 2, 4), Path("a.jpg"), xmp)
+    save_image(Image.new("RGB", (4, 2)), Path("a.jpg"), xmp)
     assert Image.open("a.jpg").info["xmp"] == xmp
 
 
@@ -54,8 +53,8 @@ def test_a_panorama_of_directions_returns_each_rays_own(yaw, pitch):
 def test_cube_faces_agree_with_py360convert():
     panorama = panorama_rays(256)  # as colours, directions show any flip or turn
     theirs = py360convert.e2c(panorama.permute(1, 2, 0).numpy(), 128, cube_format="dict")
-    for name, face in cube_faces(panorama).items():
-        assert np.abs(face.permute(1, 2, 0).numpy() - theirs[name[0].upper()]).max() < 0.01, name
+    for name, face in cube_faces(to_image(panorama)):
+        assert np.abs(to_tensor(face).permute(1, 2, 0).numpy() - theirs[name[0].upper()]).max() < 0.015, name
 
 
 def test_points_lie_on_the_rooms_walls():
@@ -81,7 +80,7 @@ def test_all_exports_from_the_command():
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
 def test_the_viewer_in_a_browser(tmp_path):
-    save_viewer(panorama_rays(128), MARKUP, "seam", tmp_path / "a.html")
+    save_viewer(to_image(panorama_rays(128)), MARKUP, "seam", tmp_path / "a.html")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 400, "height": 300}, offline=True)

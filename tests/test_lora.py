@@ -79,7 +79,7 @@ def test_diffusers_loads_ours_with_mixed_ranks(flux, tmp_path, caplog):
     )
     add_lora(ours, {name: (a, 0.1 * torch.randn_like(b)) for name, (a, b) in factors.items()}, scale=0.5)
     layout, inputs = Layout(32, "copy", (0, 3), "Look."), dit_inputs()
-    write_adapter(tmp_path / "adapter.safetensors", factors_of(ours), str(flux), 1, layout)
+    write_adapter(tmp_path / "adapter.safetensors", factors_of(ours), str(flux), layout)
 
     pipeline = FluxPipeline.from_pretrained(flux)
     pipeline.load_lora_weights(tmp_path, weight_name="adapter.safetensors")

@@ -1,4 +1,4 @@
-"""Section 3.2, written out again the slow way and run on diffusers' transformer."""
+"""Sections 3.2 and 3.3, written out again the slow way and run on diffusers' transformer."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from conftest import relative_error
 from diffusers import FluxTransformer2DModel
 from test_flux import call_theirs
 
+import finetune
 from data import Batch
 from loading import load_model
 from losses import similarity_loss
@@ -68,6 +69,31 @@ def test_stage1_loss(flux, model, padding, offsets):
         expected["sim_loss"] = np.mean([np.vdot(a, b) ** 2 / (np.vdot(a, a) * np.vdot(b, b)) for a, b in v])
         expected["loss"] += 0.7 * expected["sim_loss"]
     assert {name: float(loss) for name, loss in found.items()} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("padding", "offset"), [("velocity", 1), ("velocity", 5), ("copy", 1), ("none", 2)])
+def test_stage2_loss(flux, model, padding, offset):
+    model.layout = Layout(16, padding, context_offset=offset)
+    x0, context, x1 = torch.randn(3, 2, 1, H, W, 20)
+    t = torch.tensor([0.3, 0.9])
+    found = finetune.training_step(model, Batch(torch.cat([x0, context], 1), x1, t, ["a", "b"]), Recipe())
+
+    x_t = torch.stack([(1 - t[i]) * x0[i] + t[i] * x1[i] for i in range(2)])
+    v = reference_velocity(flux, torch.cat([x_t, context], 1), t, model.text(["a", "b"]), 1.0, padding, (0, offset))
+    shown, _, counted = COLUMNS[padding]
+    error = (v[:, :1] - (x1 - x0)[:, :, :, shown])[:, :, :, counted]
+    assert float(found["loss"]) == pytest.approx(float(error.detach().square().mean()), rel=1e-5)
+
+
+def test_stage2_samples_as_kontext_does(flux, model):
+    from diffusers import FluxKontextPipeline
+
+    model.layout, context = Layout(16, "none", context_offset=1), torch.rand(3, 16, 32) * 2 - 1
+    model.encode = lambda pictures: model.vae.encode(pictures, wrap=False)
+    options = {"height": 16, "width": 32, "max_area": 16 * 32, "_auto_resize": False, "max_sequence_length": 12}
+    options |= {"num_inference_steps": 3, "guidance_scale": 3.0, "generator": torch.Generator().manual_seed(2)}
+    theirs = FluxKontextPipeline.from_pretrained(flux)(context[None] / 2 + 0.5, "a", output_type="pt", **options)
+    assert relative_error(model.generate("a", 2, 3, context=context), theirs.images * 2 - 1) < 1e-4
 
 
 def test_similarity_is_per_sample_and_blind_to_sign_and_size():

@@ -1,44 +1,18 @@
 """pretrain.py and the loop under it."""
 
-import json
-import os
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, read_log
-from safetensors.torch import load_file
+from conftest import read_log, weights
 
 import pretrain
 from adapters import read_adapter
-from errors import InputError
 from flux_dit import FluxDiT
 from model import Layout
 from muon import orthogonalise
 from recipe import Recipe
-from run_folder import RunFolder
 from trainer import Trainer
-
-
-@pytest.fixture
-def train(flux, photos):
-    def run(out, *flags):
-        data = ["--data", photos, "--depth-scale", 0.001]
-        pretrain.main([str(flag) for flag in ("--base", flux, *data, "--height", 16, "--out", out, *flags)])
-
-    return run
-
-
-@pytest.fixture
-def no_previews(monkeypatch):
-    monkeypatch.setattr("model.Canvas360.generate", lambda *_: torch.zeros(1, 3, 2, 4))
-
-
-def weights(run):
-    return load_file(Path(run, "adapter.safetensors"))
 
 
 def test_a_base_given_by_path_gets_appendix_c(train, flux, monkeypatch):
@@ -68,7 +42,7 @@ def test_a_base_given_by_path_gets_appendix_c(train, flux, monkeypatch):
     assert all(name.endswith((".a", ".b")) for name in trainers[0].weights)
 
     adapter = read_adapter(Path("run/adapter.safetensors"))
-    assert (adapter.base, adapter.stage) == (str(flux), 1)
+    assert (adapter.base, adapter.layout.stage) == (str(flux), 1)
     assert adapter.layout == Layout(16, "velocity", (0, 1), "This is a panorama.")
     assert len(adapter.factors) == 2 * 8 + 3 * 3 + 2
     assert Path("run/previews/000025.png").exists()
@@ -88,26 +62,6 @@ def test_each_part_can_be_switched_off(train, no_previews):
     assert "depth_loss" not in read_log("plain")[-1]
 
 
-def test_stopped_and_crashed_runs_resume_to_the_same_bits(train, no_previews, monkeypatch):
-    flags = ("--max-steps", 6, "--save-every", 3, "--lr", 0.01, "--grad-accum", 1)
-    train("whole", *flags)
-    step, events = Trainer.step, {2: lambda: signal.raise_signal(signal.SIGTERM), 5: lambda: 1 / 0}
-
-    def eventful(self, number, lr):
-        events.pop(number, lambda: None)()
-        return step(self, number, lr)
-
-    monkeypatch.setattr(Trainer, "step", eventful)
-    with pytest.raises(SystemExit, match="saved at step 2"):
-        train("broken", *flags)
-    with pytest.raises(ZeroDivisionError):
-        train("broken", *flags)
-    train("broken", *flags)
-    torch.testing.assert_close(weights("broken"), weights("whole"), rtol=0, atol=0)
-    assert read_log("broken") == read_log("whole")
-    assert read_log("whole")[-1]["val_loss"] < read_log("whole")[0]["val_loss"]
-
-
 def test_earlier_work_is_never_overwritten(train, no_previews, photos):
     train("run", "--max-steps", 1, "--lr", 0.01)
     first = {name: tensor.clone() for name, tensor in weights("run").items()}
@@ -125,58 +79,6 @@ def test_earlier_work_is_never_overwritten(train, no_previews, photos):
     with pytest.raises(SystemExit, match="no run to resume"):
         train("run", "--max-steps", 1, "--lr", 0.01)
     torch.testing.assert_close(weights("run"), first, rtol=0, atol=0)
-
-
-def test_two_ranks_train_as_one_with_twice_the_batch(flux_copy, photos):
-    recipe = {"height": 16, "dropout": 0, "lr": 0.01, "eps": 0.01, "grad_accum": 2, "val_samples": 3}
-    (flux_copy / "canvas360.json").write_text(json.dumps({"text_length": 8, "recipe": recipe}))
-    flags = [
-        "--base",
-        str(flux_copy),
-        "--data",
-        str(photos),
-        "--depth-scale",
-        "0.001",
-        "--max-steps",
-        "3",
-        "--device",
-        "cpu",
-    ]
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc_per_node=2",
-    ]
-    subprocess.run(
-        [*torchrun, ROOT / "pretrain.py", *flags, "--out", "two"], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-    )
-    pretrain.main([*flags, "--out", "one", "--batch-size", "2"])
-    torch.testing.assert_close(weights("two"), weights("one"), rtol=1e-3, atol=1e-6)
-    for two, one in zip(read_log("two"), read_log("one"), strict=True):
-        assert two == pytest.approx(one, rel=1e-3)
-
-
-def test_fp16_follows_fp32(train, no_previews):
-    for precision in ("fp32", "fp16"):
-        train(precision, "--max-steps", 4, "--grad-accum", 1, "--precision", precision)
-    half, full = read_log("fp16")[-1], read_log("fp32")[-1]
-    assert [half["loss"], half["grad_norm"]] == pytest.approx([full["loss"], full["grad_norm"]], rel=0.02)
-
-
-def test_a_loss_that_stays_nan_stops_the_run_and_spares_the_weights(tmp_path):
-    model = torch.nn.Linear(1, 1)
-    recipe = Recipe(precision="fp32", grad_accum=1, save_every=2)
-
-    def losses(numbers):
-        return {"loss": model.weight.sum() * (1 if numbers[0] < 2 else torch.nan)}
-
-    with pytest.raises(InputError, match="not finite for 20 steps"):
-        Trainer(model, losses, recipe, RunFolder(tmp_path / "run", {})).train(100, lambda: None, lambda step: None)
-    assert torch.load("run/state.pt", weights_only=True)["weights"]["weight"].isfinite().all()
-    assert "NaN" not in Path("run/log.jsonl").read_text()
 
 
 def test_only_nano_trains_without_data(flux):

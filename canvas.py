@@ -1,0 +1,113 @@
+"""What a stage-2 task starts from: a user's picture as a whole sphere, and the part of it that may change."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from PIL import Image, ImageChops, ImageStat
+
+from colour import to_rgb
+from errors import InputError
+from gpano import Crop, read_crop, read_pose
+from images import MAX_PIXELS, check_whole_panorama, open_image, to_image
+from mask_files import read_mask
+from masks import cut_out
+from photo import field_of_view, place_photo
+from prompts import TASKS
+from sphere import Camera
+
+
+@dataclass(frozen=True)
+class Canvas:
+    task: str
+    image: Image.Image  # RGB, 2:1, at the size of the result if there is a mask
+    mask: Image.Image | None  # mode L, white where the result comes from the model. None: everywhere
+    pose: dict[str, str] = field(default_factory=dict)
+    note: str = ""
+
+    def share(self) -> float:
+        """Of the flat picture, that the model fills."""
+        return ImageStat.Stat(self.mask).mean[0] / 255 if self.mask else 1.0
+
+
+def open_canvas(
+    task: str,
+    path: Path,
+    height: int,
+    *,
+    mask: Path | None = None,
+    nadir: float | None = None,
+    fov: float | None = None,
+    yaw: float | None = None,
+    pitch: float | None = None,
+) -> Canvas:
+    """The keywords are `sample.py`'s flags. `height` is the model's, at which a photo is placed."""
+    if task not in TASKS:
+        raise InputError(f"the task should be one of {', '.join(TASKS)}, not {task}")
+    image = open_image(path)
+    crop = read_crop(path, image) if task == "outpaint" and fov is None else None
+    marked = mask is not None or nadir is not None or (is_two_to_one(image) and transparent(image) is not None)
+    is_photo = task == "outpaint" and (fov is not None or not (crop or marked))
+    if (mask or nadir) is not None and (is_photo or crop):
+        raise InputError(f"--mask and --nadir are for a whole panorama, and {path} is read as a photo or a part of one")
+    if not is_photo and (fov, yaw, pitch) != (None, None, None):
+        raise InputError(f"--fov, --yaw and --pitch place a photo for outpainting, and {path} is read as a panorama")
+
+    if is_photo:
+        canvas = from_photo(path, image, height, fov, yaw or 0, pitch or 0)
+    elif crop:
+        canvas = from_part(path, image, crop)
+    else:
+        canvas = from_whole(task, path, image, mask, nadir)
+    if canvas.mask and canvas.share() == 0:
+        raise InputError(f"the mask covers no pixel of {path}")
+    if canvas.mask and canvas.mask.getextrema()[0] > 127:  # type: ignore[operator]
+        raise InputError(f"nothing of {path} would be kept")
+    return canvas
+
+
+def is_two_to_one(image: Image.Image) -> bool:
+    return abs(image.width - 2 * image.height) <= 2
+
+
+def transparent(image: Image.Image) -> Image.Image | None:
+    """A mask of what is not fully opaque, as stitchers leave the parts that they had no photo of."""
+    if not image.has_transparency_data:
+        return None
+    mask = image.convert("RGBA").getchannel("A").point([255] * 255 + [0])
+    return mask if mask.getbbox() else None
+
+
+def from_photo(path: Path, image: Image.Image, height: int, fov: float | None, yaw: float, pitch: float) -> Canvas:
+    fov, source = field_of_view(path, image) if fov is None else (fov, "as given")
+    panorama, hole = place_photo(path, image, Camera(yaw, pitch, fov, *image.size), height)
+    mask = Image.fromarray(hole.numpy()).convert("L")
+    return Canvas("outpaint", to_image(cut_out(panorama, hole)), mask, note=f"It is {fov:.0f}° wide ({source}).")
+
+
+def from_part(path: Path, image: Image.Image, crop: Crop) -> Canvas:
+    size = 2 * crop.full_height, crop.full_height
+    if size[0] * size[1] > MAX_PIXELS:
+        raise InputError(f"{path} is part of a {size[0]}x{size[1]} panorama, over {MAX_PIXELS // 10**6} megapixels")
+    whole, mask = Image.new("RGB", size), Image.new("L", size, 255)
+    part, gaps = to_rgb(path, image), transparent(image) or Image.new("L", image.size)
+    for left in (crop.left % size[0] - size[0], crop.left % size[0]):  # it may reach across the seam
+        whole.paste(part, (left, crop.top))
+        mask.paste(gaps, (left, crop.top))
+    whole.info = part.info
+    return Canvas("outpaint", whole, mask, read_pose(path, image), "It is placed by its GPano tags.")
+
+
+def from_whole(task: str, path: Path, image: Image.Image, mask_file: Path | None, nadir: float | None) -> Canvas:
+    check_whole_panorama(path, image)
+    fills = task in ("inpaint", "outpaint")
+    masks = [read_mask(mask_file, image.size)] if mask_file else []
+    if nadir is not None:
+        masks.append(Image.new("L", image.size))
+        masks[-1].paste(255, (0, round(image.height * (1 - nadir / 180)), *image.size))
+    if fills and (gaps := transparent(image)):
+        masks.append(gaps)
+    if fills and not masks:
+        raise InputError(f"say what to fill in {path}: give --mask FILE, or --nadir for the cap that hides a tripod")
+    while len(masks) > 1:
+        masks.append(ImageChops.lighter(masks.pop(), masks.pop()))
+    return Canvas(task, to_rgb(path, image), masks[0] if masks else None, read_pose(path, image))

@@ -1,0 +1,22 @@
+"""Filling a panorama's holes smoothly from their borders, across the seam too."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def fill_holes(values: Tensor, known: Tensor, sweeps: int) -> Tensor:
+    """`values` [C, H, W] where `known` [H, W], which must not be empty, and a membrane stretched between them.
+
+    Holes are filled at half the size first. Each sweep then moves their pixels to the mean of their
+    four neighbours, which converges to the solution of Laplace's equation. No sweeps leaves blocks.
+    """
+    if known.all():
+        return values
+    halved = F.avg_pool2d(torch.cat([values.where(known, 0), known[None].float()]), 2, ceil_mode=True)
+    coarse = fill_holes(halved[:-1] / halved[-1], halved[-1] > 0, sweeps)
+    filled = values.where(known, F.interpolate(coarse[None], scale_factor=2)[0, :, : len(known), : known.shape[1]])
+    for _ in range(sweeps):
+        rows = torch.cat([filled[:, :1], filled, filled[:, -1:]], 1)
+        filled = values.where(known, (rows[:, :-2] + rows[:, 2:] + filled.roll(1, 2) + filled.roll(-1, 2)) / 4)
+    return filled

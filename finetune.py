@@ -1,0 +1,48 @@
+"""Stage 2 (Section 3.3): teach a stage-1 adapter to restyle, inpaint, outpaint and edit a panorama that it is given.
+
+python finetune.py                                                                  nano, on its ray-traced world
+python finetune.py --data DIR                                                       nano, on your panoramas
+torchrun --nproc_per_node 8 finetune.py --lora runs/pretrain --data DIR             your stage-1 run, on its base
+"""
+
+from torch import Tensor
+
+from data import Batch, DataSet
+from devices import pick_device, process_group
+from errors import short_errors
+from flow import interpolate
+from image_folder import FolderPairs
+from loading import choose_for_training
+from losses import flow_loss
+from model import Canvas360, Layout
+from nano.pairs import WorldPairs
+from padding import add_ghosts, supervised
+from recipe import Recipe
+from train_adapter import train_adapter, world_scenes
+from train_flags import make_recipe, parse_flags
+
+
+def training_step(model: Canvas360, batch: Batch, recipe: Recipe) -> dict[str, Tensor]:
+    pair, x1, t, prompts = batch  # Eq. 7
+    x0, context = pair.split(1, dim=1)  # each [B, 1, H, W, D]. There is no depth in this stage
+    padding = model.layout.padding
+    x_t = interpolate(x0, x1, t)  # Eq. 1, for the target alone: the context stays clean
+    v = model.velocity(x_t, t, model.read(prompts), recipe.guidance, context)  # Eq. 8, 9: [B, 1, H, W + 2, D]
+    target = add_ghosts(x1 - x0, padding)
+    return {"loss": flow_loss(supervised(v, padding), supervised(target, padding))}  # Eq. 2
+
+
+@short_errors()
+def main(argv: list[str] | None = None) -> None:
+    args = parse_flags(__doc__, 2, argv)
+    with process_group(pick_device(args.device)):
+        choice = choose_for_training(args.base, args.lora, stage=2)
+        recipe = make_recipe(choice, args)
+        layout = Layout(recipe.height, recipe.padding, context_offset=recipe.context_offset)
+        data: DataSet
+        data = FolderPairs(args.data, recipe.height) if args.data else WorldPairs(world_scenes(choice), recipe.height)
+        train_adapter(args, choice, recipe, layout, data, training_step)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""The world as stage-1 data."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from depth import depth_to_picture
+from nano.render import render_panorama
+from nano.world import describe, make_scene
+
+
+class WorldPanoramas:
+    """A row's number is its scene's seed, so validation scenes are never trained on."""
+
+    steady = True
+
+    def __init__(self, scenes: int, height: int, depth: bool) -> None:
+        self.scenes, self.height, self.depth = scenes, height, depth
+
+    def __len__(self) -> int:
+        return self.scenes
+
+    def identity(self) -> str:
+        return f"the world, {self.scenes} scenes"
+
+    def caption(self, row: int, draw: int) -> str:
+        return describe(make_scene(row), random.Random(draw))
+
+    def pictures(self, row: int, draw: int) -> Tensor:
+        scene = make_scene(row)
+        rgb, metres = render_panorama(scene, self.height)
+        return torch.stack([rgb, depth_to_picture(metres, scene.kind)] if self.depth else [rgb])

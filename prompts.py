@@ -1,0 +1,17 @@
+"""The four tasks of stage 2, and how each is worded. The model tells them apart by these words alone."""
+
+TASKS = ("style", "inpaint", "outpaint", "edit")
+PANORAMA = "This is a panorama."
+
+
+def instruction(task: str, words: str) -> str:
+    """From a style's name, a description or an edit. Words that already have the task's form are left alone."""
+    words = words.strip()
+    opening = {"style": "Convert this", "inpaint": "Complete the masked", "outpaint": PANORAMA, "edit": ""}[task]
+    if words.lower().startswith(opening.lower()):
+        return words
+    if task == "style":
+        return f"Convert this panoramic image into {words.rstrip('.').removesuffix(' style')} style."
+    if task == "inpaint":
+        return f"Complete the masked region with {words}" if words else "Complete the masked region."
+    return f"{PANORAMA} {words}".strip()

@@ -1,0 +1,27 @@
+"""Many samples from nano: a process for each core, which is faster than all cores on one small model."""
+
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+import torch
+from tqdm import tqdm
+
+from loading import load_model
+from model import Canvas360
+from nano.judge import HEIGHT
+
+Result = TypeVar("Result")
+
+
+@cache
+def shared_model(base: str | None, lora: str | None, stage: int) -> Canvas360:
+    return load_model(base, lora, stage=stage, height=HEIGHT, device="cpu")
+
+
+def for_each(work: Callable[[int], Result], seeds: Sequence[int]) -> list[Result]:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(torch.get_num_threads(), context, torch.set_num_threads, (1,)) as pool:
+        return list(tqdm(pool.map(work, seeds), total=len(seeds), disable=None))
