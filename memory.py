@@ -7,7 +7,8 @@ from offload import GB, Part, place, room_on
 from recipe import Recipe
 
 # Bytes at the peak, in 16 bits, for each feature of each token; and for each feature of the VAE's widest picture.
-FORWARD, BACKWARD, DECODING = 56, 120, 40
+# The tensors themselves come to 31, 69 and 30. The rest is for kernels' workspaces and the allocator.
+FORWARD, BACKWARD, DECODING = 40, 90, 36
 
 
 def working_bytes(model: Canvas360, recipe: Recipe | None) -> int:

@@ -64,7 +64,8 @@ class Canvas360(nn.Module):
 
     def encode(self, pictures: Tensor) -> Tensor:
         """[M, 3, H, W] in -1..1 -> latents [M, C, H/8, W/8]."""
-        return self.vae.encode(pictures.to(self.device, memory_format=torch.channels_last))
+        pictures = pictures.to(self.device, memory_format=torch.channels_last)
+        return torch.cat([self.vae.encode(picture) for picture in pictures.split(1)])  # singly, to save memory
 
     def velocity(self, x_t: Tensor, t: Tensor, text: Text, guidance: float, context: Tensor | None = None) -> Tensor:
         """v_theta: [B, M, H, W, D] -> [B, M, H, W + 2, D], with a velocity for each ghost too."""

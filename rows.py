@@ -24,20 +24,23 @@ class Row(NamedTuple):
     task: str | None = None
     context_file_name: str | None = None
     mask_file_name: str | None = None
+    split: str | None = None
     camera: Camera | None = None
 
 
 TEXT_FIELDS = Row._fields[:-1]
+FILE_FIELDS = [key for key in Row._fields if key.endswith("file_name")]
 
 
-def read_text(path: Path) -> str:
+def read_lines(path: Path) -> Iterator[str]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 (it holds zero bytes). Save it as UTF-8.")
-    return text
+        with path.open(encoding="utf-8-sig") as file:
+            for line in file:
+                if "\0" in line:
+                    raise UnicodeError("it holds zero bytes")
+                yield line
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8. Save it as UTF-8.") from error
 
 
 def make_camera(values: Any) -> Camera:
@@ -50,20 +53,22 @@ def make_camera(values: Any) -> Camera:
     return camera
 
 
-def make_row(values: Any) -> Row:
+def make_row(values: Any, captioned: bool = True) -> Row:
+    if isinstance(values, InputError):
+        raise values
     if not isinstance(values, dict):
         raise InputError("it is not a JSON object")
     fields: dict[str, Any] = {}
     for key in TEXT_FIELDS:
         if isinstance(value := values.get(key), str):
-            value = value.strip().replace("\\", "/") if key.endswith("name") else " ".join(value.split())
-            value = value.lower() if key in ("scene", "task") else value
+            value = value.strip().replace("\\", "/") if key in FILE_FIELDS else " ".join(value.split())
+            value = value.lower() if key in ("scene", "task", "split") else value
         elif not isinstance(value, Embedded | None):
             raise InputError(f"{key} should be text")
         fields[key] = value or None
     row = Row(**fields, camera=None if values.get("camera") is None else make_camera(values["camera"]))
 
-    if not row.file_name or not row.caption:
+    if not row.file_name or (captioned and not row.caption):
         raise InputError(f"it has no {'caption' if row.file_name else 'file_name'}")
     if row.task not in TASKS and (row.task or row.context_file_name or row.mask_file_name or row.camera):
         raise InputError(f"task should be one of {', '.join(TASKS)}, not {row.task or 'missing'}")
@@ -75,7 +80,7 @@ def make_row(values: Any) -> Row:
 
 
 def from_metadata(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             try:
                 values = json.loads(line)
@@ -90,32 +95,31 @@ def from_captions(folder: Path) -> Iterator[tuple[str, Any]]:
     captions = {name.with_suffix(""): folder / name for name in names if name.suffix.lower() == ".txt"}
     for name in names:
         if name.suffix.lower() in (*FORMATS, *OTHER_PICTURES) and not name.name.endswith(".depth.png"):
-            values: Any = InputError(f"{folder / name} has no caption: {name.stem}.txt is missing")
-            if caption := captions.get(name.with_suffix("")):
-                try:
-                    values = {"file_name": name.as_posix(), "caption": read_text(caption)}
-                except InputError as error:
-                    values = error
-            yield str(caption), values
+            caption = captions.get(name.with_suffix(""))
+            try:
+                values: Any = {"file_name": name.as_posix(), "caption": caption and "".join(read_lines(caption))}
+            except InputError as error:
+                values = error
+            yield str(caption or f"{folder / name}, with no {name.stem}.txt"), values
+
+
+def records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Where each row is, for messages, and its values or the InputError that reading them gave."""
+    if (path / "metadata.jsonl").exists():
+        return from_metadata(path / "metadata.jsonl")
+    if files := training_files(path):
+        return parquet_rows(files)
+    if not path.is_dir():
+        raise InputError(f"{path} is neither a folder nor a Parquet file")
+    return from_captions(path)
 
 
 def read_rows(path: Path) -> tuple[list[Row], list[str]]:
-    """The good rows, and a message for each bad one."""
-    if (path / "metadata.jsonl").exists():
-        records = from_metadata(path / "metadata.jsonl")
-    elif files := training_files(path):
-        records = parquet_rows(files)
-    elif path.is_dir():
-        records = from_captions(path)
-    else:
-        raise InputError(f"{path} is neither a folder nor a Parquet file")
+    """The good rows that are not held out, and a message for each bad one."""
     rows, faults = [], []
-    for where, values in records:
-        if isinstance(values, InputError):
-            faults.append(str(values))
-            continue
+    for where, values in records(path):
         try:
             rows.append(make_row(values))
         except InputError as error:
-            faults.append(f"{where}: {error}")
-    return rows, faults
+            faults.append(str(error) if error is values else f"{where}: {error}")
+    return [row for row in rows if row.split not in ("test", "validation")], faults

@@ -1,8 +1,11 @@
 """A FLUX with random weights and awkward sizes, built and saved by diffusers: the tests' independent answer."""
 
 import json
+import os
 import shutil
 import string
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +19,7 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, T5Config,
 import pretrain
 
 ROOT = Path(__file__).parent.parent
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 CPU = torch.device("cpu")
 
 
@@ -168,3 +172,14 @@ def brisk(flux_copy):
         return str(flux_copy)
 
     return base
+
+
+def torchrun(ranks, *command, nodes=("--standalone",)):
+    launcher = [sys.executable, "-m", "torch.distributed.run", *nodes, "--local-addr=127.0.0.1"]
+    command = [*launcher, f"--nproc_per_node={ranks}", *map(str, command)]
+    return subprocess.Popen(command, env=os.environ | ONE_THREAD, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    errors = process.communicate(timeout=240)[1]
+    return process.returncode, errors

@@ -130,7 +130,7 @@ def test_every_bad_file_is_named_at_once(tmp_path):
     faults = [
         "cut.jpg can't be read",
         "latin.txt is not UTF-8",
-        "bare.jpg has no caption",
+        "bare.jpg, with no bare.txt",
         "blank.txt: it has no caption",
     ]
     assert all(

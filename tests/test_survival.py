@@ -11,15 +11,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, read_log, weights
+from conftest import ONE_THREAD, ROOT, finish, read_log, torchrun, weights
 
 import pretrain
 from errors import InputError
 from recipe import Recipe
 from run_folder import RunFolder
 from trainer import Trainer
-
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 
 
 @pytest.fixture
@@ -30,17 +28,6 @@ def flags(brisk, photos):
 def assert_same_run(a, b):
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
     assert read_log(a) == read_log(b)
-
-
-def torchrun(ranks, *command, nodes=("--standalone",)):
-    launcher = [sys.executable, "-m", "torch.distributed.run", *nodes, "--local-addr=127.0.0.1"]
-    command = [*launcher, f"--nproc_per_node={ranks}", *map(str, command)]
-    return subprocess.Popen(command, env=os.environ | ONE_THREAD, stderr=subprocess.PIPE, text=True)
-
-
-def finish(process):
-    errors = process.communicate(timeout=240)[1]
-    return process.returncode, errors
 
 
 def test_a_signal_abandons_the_pass_in_hand_and_the_run_resumes_to_the_same_bits(flags, monkeypatch):
