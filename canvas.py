@@ -19,8 +19,8 @@ from sphere import Camera
 @dataclass(frozen=True)
 class Canvas:
     task: str
-    image: Image.Image  # RGB, 2:1, at the size of the result if there is a mask
-    mask: Image.Image | None  # mode L, white where the result comes from the model. None: everywhere
+    image: Image.Image  # RGB, 2:1
+    mask: Image.Image | None  # mode L, white where the result comes from the model. None: anywhere
     pose: dict[str, str] = field(default_factory=dict)
     note: str = ""
 

@@ -4,6 +4,11 @@ TASKS = ("style", "inpaint", "outpaint", "edit")
 PANORAMA = "This is a panorama."
 
 
+def is_local(task: str, words: str) -> bool:
+    """Whether it asks for a change to one object, as all of the paper's edits do."""
+    return task == "edit" and words.strip().lower().startswith(("add ", "remove ", "replace "))
+
+
 def instruction(task: str, words: str) -> str:
     """From a style's name, a description or an edit. Words that already have the task's form are left alone."""
     words = words.strip()

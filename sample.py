@@ -22,7 +22,7 @@ from nano.styles import STYLES
 from nano.world import COLOURS, GROUNDS, SHAPES, TIMES
 from prompts import instruction
 from sample_flags import PLACING, parse_flags
-from tasks import repaint
+from tasks import keeps_size, repaint
 
 
 def introduce(choice: Choice) -> str:
@@ -52,15 +52,15 @@ def main(argv: list[str] | None = None) -> None:
         raise InputError("--points needs depth, which only a stage-1 adapter that was trained with depth makes")
     placing = {name: getattr(args, name) for name in PLACING}
     canvas = open_canvas(args.task, args.image, height, **placing) if args.task else None
-    width, rows = canvas.image.size if canvas and canvas.mask else (2 * height, height)
+    width, rows = canvas.image.size if canvas and keeps_size(canvas, args.prompt) else (2 * height, height)
     extras, inputs = Extras(args.scene, args.cube, args.points, args.viewer), [args.image, args.mask]
     for index in range(args.count if args.out else 1):
         check_writable(output_path(args, index), extras, width, [path for path in inputs if path])
 
     print(introduce(choice), flush=True)
     if canvas:
-        share = f"fills {canvas.share():.1%} of a {width}x{rows} panorama"
-        print(f"{args.image}: the model {share}. {canvas.note}".strip(), flush=True)
+        share = f"fills {canvas.share():.1%} of" if canvas.mask else "makes"
+        print(f"{args.image}: the model {share} a {width}x{rows} panorama. {canvas.note}".strip(), flush=True)
     model = load_for_sampling(choice, args.height, args.padding, args.device, args.precision, args.memory)
     if args.compile:
         model.dit.compile_blocks()

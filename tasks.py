@@ -6,12 +6,13 @@ from PIL import Image, ImageChops
 from torch import Tensor
 
 from canvas import Canvas
+from changes import changed
 from colour import from_srgb, to_srgb
 from fill import fill_holes
 from images import resize_panorama, to_image, to_tensor
 from masks import cut_out
 from model import Canvas360
-from prompts import instruction
+from prompts import instruction, is_local
 
 SWEEPS = 40
 
@@ -26,23 +27,36 @@ def kept_part(image: Image.Image, mask: Image.Image, height: int) -> tuple[Tenso
     return small[:3], small[3] >= min(0, float(small[3].max()))
 
 
+def keeps_size(canvas: Canvas, prompt: str) -> bool:
+    """Whether the result is the canvas with a part changed. If not, it is all the model's, at the model's size."""
+    return canvas.mask is not None or is_local(canvas.task, prompt)
+
+
 def repaint(model: Canvas360, canvas: Canvas, prompt: str = "", seed: int = 0, **options: Any) -> Image.Image:
-    """With a mask, the result is the canvas with only that part changed. `options` are `Canvas360.generate`'s."""
-    height, srgb = model.layout.height, to_srgb("the picture", canvas.image)
+    """`options` are `Canvas360.generate`'s."""
+    height, srgb, mask = model.layout.height, to_srgb("the picture", canvas.image), canvas.mask
+    if mask and canvas.task in ("inpaint", "outpaint"):
+        kept, known = kept_part(srgb, mask, height)
+        context = cut_out(kept, ~known)
+    else:
+        context = to_tensor(resize_panorama(srgb, height))
+    generated = model.generate(instruction(canvas.task, prompt), seed, context=context, **options)[0].cpu()
+    if not keeps_size(canvas, prompt):
+        return to_image(generated)
 
-    def generate(context: Tensor) -> Tensor:
-        return model.generate(instruction(canvas.task, prompt), seed, context=context, **options)[0].cpu()
+    def enlarged(image: Image.Image, method: Image.Resampling) -> Image.Image:
+        return resize_panorama(image, srgb.height, method, srgb.width)
 
-    if canvas.mask is None:
-        return to_image(generate(to_tensor(resize_panorama(srgb, height))))
-
-    kept, known = kept_part(srgb, canvas.mask, height)
-    fills = canvas.task in ("inpaint", "outpaint")
-    generated = generate(cut_out(kept, ~known) if fills else to_tensor(resize_panorama(srgb, height)))
-    if canvas.task != "style":
+    if mask is None:
+        change = changed(context, generated)
+        kept, known = context, change == 0
+        mask = enlarged(Image.fromarray((255 * change).round().byte().numpy()), Image.Resampling.BILINEAR)
+    elif canvas.task in ("style", "edit"):
+        kept, known = kept_part(srgb, mask, height)
+    if canvas.task != "style" and known.any():
         # The model's copy of the kept part is a little off. Carrying that error smoothly into the hole hides the edge.
         generated = generated + fill_holes(kept - generated, known, SWEEPS)
-    patch = resize_panorama(to_image(generated), canvas.image.height, width=canvas.image.width)
-    result = Image.composite(from_srgb(patch, like=canvas.image), canvas.image, canvas.mask)
+    patch = from_srgb(enlarged(to_image(generated), Image.Resampling.LANCZOS), like=canvas.image)
+    result = Image.composite(patch, canvas.image, mask)
     result.info = {"icc_profile": canvas.image.info.get("icc_profile")}
     return result

@@ -4,13 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from changes import blur
+
 HEIGHT = 128
-
-
-def blur(x: Tensor, radius: int) -> Tensor:
-    """[C, H, W], across the seam."""
-    x = F.pad(F.pad(x, (radius, radius), "circular")[None], (0, 0, radius, radius), "replicate")[0]
-    return F.avg_pool2d(x, 2 * radius + 1, 1)
 
 
 def line_drawing(picture: Tensor) -> Tensor:

@@ -4,6 +4,7 @@
     python -m nano.build base
     python -m nano.build stage1
     python -m nano.build stage2
+    python -m nano.build edits      continues stage 2, mostly on edits
 
 The result is a base in runs/nano/weights. To bundle it, copy that folder over nano/weights.
 """
@@ -17,17 +18,29 @@ from adapters import read_adapter, write_adapter
 from checkpoint import load_vae
 from errors import short_errors
 from finetune import main as finetune
+from finetune import training_step
 from flags import COUNT, make_parser
+from loading import choose_for_training
 from nano import train_base, train_vae
+from nano.pairs import EDIT_MIX, WorldPairs
 from pretrain import main as pretrain
+from train_adapter import train_adapter
+from train_flags import make_recipe, parse_flags
 
-SCENES = {"vae": 1500, "base": 8000}
+SCENES = {"vae": 1500, "base": 8000, "edits": 2000}
+
+
+def train_edits(flags: list[str], scenes: int) -> None:
+    args = parse_flags(None, 2, flags)
+    choice = choose_for_training(args.base, args.lora, stage=2)
+    data = WorldPairs(scenes, choice.layout.height, EDIT_MIX)
+    train_adapter(args, choice, make_recipe(choice, args), choice.layout, data, training_step)
 
 
 @short_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("phase", choices=["vae", "base", "stage1", "stage2"])
+    parser.add_argument("phase", choices=["vae", "base", "stage1", "stage2", "edits"])
     parser.add_argument(
         "--out", type=Path, default=Path("runs/nano"), help="for the runs and the weights (default: %(default)s)"
     )
@@ -39,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     run, weights = args.out / args.phase, args.out / "weights"
 
-    if args.phase.startswith("stage"):
+    if args.phase not in ("vae", "base"):
         flags = [
             "--base",
             str(weights),
@@ -50,12 +63,16 @@ def main(argv: list[str] | None = None) -> None:
         flags += ["--max-steps", str(args.max_steps)] if args.max_steps else []
         if args.phase == "stage1":
             pretrain(flags)
-        else:
+        elif args.phase == "stage2":
             finetune([*flags, "--lora", str(weights / "stage1.safetensors")])
+        else:
+            train_edits([*flags, "--lora", str(args.out / "stage2"), "--lr", "0.001"], args.scenes or SCENES["edits"])
         trained = read_adapter(run / "adapter.safetensors")
         assert trained.layout
         factors = {name.removeprefix("dit."): pair for name, pair in trained.factors.items()}
-        write_adapter(weights / f"{args.phase}.safetensors", factors, "nano", trained.layout, torch.float16)
+        write_adapter(
+            weights / f"stage{trained.layout.stage}.safetensors", factors, "nano", trained.layout, torch.float16
+        )
         return
     recipe = train_vae.RECIPE if args.phase == "vae" else train_base.RECIPE
     recipe = replace(recipe, max_steps=args.max_steps or recipe.max_steps)

@@ -14,7 +14,9 @@ from nano.world import Room, Scene, describe, make_scene, with_article
 from prompts import instruction
 from sphere import pixel_centres
 
-SHARES = {"outpaint": 250, "inpaint": 250, "style": 200, "edit": 200}  # thousands of rows in the paper's data set
+# The paper's data set has these, in thousands of rows. An addition is the hardest to learn, so nano ends on more.
+PAPER_MIX = {"outpaint": 250, "inpaint": 250, "style": 200, "edit": 200}
+EDIT_MIX = {"outpaint": 160, "inpaint": 100, "style": 100, "edit": 240, "add": 400}
 
 
 class Pair(NamedTuple):
@@ -76,11 +78,11 @@ def outpaint_pair(scene: Scene, rng: random.Random, height: int) -> Pair:
     return Pair("outpaint", words, scene, scene, outpainting_mask(height, rng))
 
 
-def make_pair(seed: int, height: int) -> Pair:
+def make_pair(seed: int, height: int, mix: dict[str, int] = PAPER_MIX) -> Pair:
     rng, scene = random.Random(f"pair {seed}"), make_scene(seed)
-    task = rng.choices(list(SHARES), list(SHARES.values()))[0]
-    if task == "edit" and len({thing.name for thing in scene.things}) == len(scene.things) > 0:
-        return edit_pair(scene, rng, add=rng.random() < 0.5)
+    task = rng.choices(list(mix), list(mix.values()))[0]
+    if task in ("edit", "add") and len({thing.name for thing in scene.things}) == len(scene.things) > 0:
+        return edit_pair(scene, rng, add=task == "add" or rng.random() < 0.5)
     if task == "style":
         return Pair("style", rng.choice(list(STYLES)), scene, scene)
     return outpaint_pair(scene, rng, height) if task == "outpaint" else inpaint_pair(scene, rng, height)
@@ -100,8 +102,8 @@ class WorldPairs:
 
     steady = True
 
-    def __init__(self, scenes: int, height: int) -> None:
-        self.scenes, self.height, self.captions = scenes, height, dict[int, str]()
+    def __init__(self, scenes: int, height: int, mix: dict[str, int] = PAPER_MIX) -> None:
+        self.scenes, self.height, self.mix, self.captions = scenes, height, mix, dict[int, str]()
 
     def __len__(self) -> int:
         return self.scenes
@@ -111,8 +113,8 @@ class WorldPairs:
 
     def caption(self, row: int, draw: int) -> str:
         if row not in self.captions:
-            self.captions[row] = instruction(*make_pair(row, self.height)[:2])
+            self.captions[row] = instruction(*make_pair(row, self.height, self.mix)[:2])
         return self.captions[row]
 
     def pictures(self, row: int, draw: int) -> Tensor:
-        return render_pair(make_pair(row, self.height), self.height)
+        return render_pair(make_pair(row, self.height, self.mix), self.height)

@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -90,7 +91,14 @@ def outpaint(model: Canvas360, seed: int) -> Outcome:
 def edit(model: Canvas360, seed: int, add: bool) -> Outcome:
     pair = edit_pair(readable_room(seed), random.Random(seed), add)
     (thing,), (truth, given) = set(pair.before.things) ^ set(pair.after.things), render_pair(pair, HEIGHT)
-    result = run(model, "edit", given, pair.words, seed)
+    drawn, generate = list[Tensor](), model.generate
+
+    def watched(*args: Any, **options: Any) -> Tensor:
+        drawn.append(generate(*args, **options))
+        return drawn[0]
+
+    with patch.object(model, "generate", watched):  # to see the model's own picture too, before it is pasted in
+        result = run(model, "edit", given, pair.words, seed)
     place = best_fit(result, thing.colour).mask if add else silhouette(pair.before, thing, HEIGHT)
 
     def done(picture: Tensor) -> bool:
@@ -103,12 +111,14 @@ def edit(model: Canvas360, seed: int, add: bool) -> Outcome:
     rest = F.max_pool2d(F.pad(place[None].float(), (16, 16), "circular"), 33, 1, (16, 0))[0] == 0
     wanted = given if add else truth
     through_vae = model.vae.decode(model.encode(wanted[None]))[0].clamp(-1, 1)
+    ours, raw, vae = (psnr(picture[:, rest], wanted[:, rest]) for picture in (result, drawn[0][0], through_vae))
     return result, {
         "done": done(result),
+        "done, with the rest within 2 dB of the VAE": done(result) and ours > vae - 2,
         "done in the input": done(given),
         "done in the truth": done(truth),
-        "dB of the rest": psnr(result[:, rest], wanted[:, rest]),
-        "dB of the VAE there": psnr(through_vae[:, rest], wanted[:, rest]),
+        "dB of the rest before pasting": raw,
+        "dB of the VAE there": vae,
     }
 
 

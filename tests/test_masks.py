@@ -10,7 +10,7 @@ import torch
 
 from fill import fill_holes
 from masks import GLOBAL_AREA, LOCAL_AREA, cap, inpainting_mask, outpainting_mask, outside_view, rectangle
-from nano.pairs import SHARES, make_pair, render_pair
+from nano.pairs import PAPER_MIX, make_pair, render_pair
 from nano.render import silhouette
 from prompts import instruction
 from sphere import Camera, look_up, panorama_rays, project, view_rays
@@ -66,7 +66,9 @@ def test_a_fill_solves_laplaces_equation_across_the_seam():
 
 def test_the_worlds_pairs():
     pairs = [make_pair(seed, 32) for seed in range(900)]
-    assert [sum(pair.task == task for pair in pairs) for task in SHARES] == pytest.approx(list(SHARES.values()), abs=45)
+    assert [sum(pair.task == task for pair in pairs) for task in PAPER_MIX] == pytest.approx(
+        list(PAPER_MIX.values()), abs=45
+    )
     for pair in [pair for pair in pairs if pair.task == "edit"][:10]:
         (thing,), (target, context) = set(pair.before.things) ^ set(pair.after.things), render_pair(pair, 32)
         assert thing.name in pair.words and pair.words.startswith("Add") == (thing in pair.after.things)

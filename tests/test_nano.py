@@ -62,7 +62,7 @@ def test_building_nano_from_nothing(monkeypatch):
     Path("runs/nano/weights").mkdir(parents=True)
     Path("runs/nano/weights/canvas360.json").write_text(json.dumps(settings))
 
-    for phase in ("vae", "base", "stage1", "stage2"):
+    for phase in ("vae", "base", "stage1", "stage2", "edits"):
         build.main([phase, "--plain", "--max-steps", "5", "--scenes", "8"])
         log = read_log(f"runs/nano/{phase}")
         assert log[-1]["val_loss"] < log[0]["val_loss"], phase

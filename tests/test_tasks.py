@@ -17,6 +17,7 @@ from gpano import NAMESPACE, read_pose
 from images import to_image, to_tensor
 from loading import BUNDLED_ADAPTERS
 from mask_files import read_mask
+from masks import box
 from model import Layout
 from sphere import panorama_rays, view_rays
 from tasks import repaint
@@ -188,6 +189,16 @@ def test_style_and_edit_come_at_the_models_size_or_within_a_mask_at_the_inputs()
     assert {path.name for path in Path("samples").iterdir()} == {"style-in-seed0.png", "edit-in-seed0.png"}
     assert Image.open("samples/style-in-seed0.png").size == (256, 128)
     assert np.array_equal(np.asarray(Image.open("samples/edit-in-seed0.png"))[~hole], given[~hole])
+
+
+def test_an_edit_of_one_object_keeps_the_size_and_the_pixels_far_from_it():
+    given = np.asarray(write_panorama("in.png", height=256))
+    ball = box(64, 180, 0, 30, 30)
+    model = stand_in(lambda context: (context + 0.02).masked_fill(ball, 1), 64)
+    canvas = open_canvas("edit", Path("in.png"), 64)
+    result = np.asarray(repaint(model, canvas, "add a white ball"))
+    assert np.array_equal(result[:, 70:-70], given[:, 70:-70]) and result[118:138, [0, -1]].min() > 245
+    assert repaint(model, canvas, "Make it warmer").size == (128, 64)
 
 
 @pytest.mark.parametrize(
