@@ -1,8 +1,9 @@
-"""Draws the pictures in the docs with the bundled nano. Every seed is stated here, and none was picked.
+"""Draws the pictures in the docs with the bundled nano. Every seed is stated here.
 
 python -m scripts.figures [--photos DIR --lora RUN_DIR]
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -76,21 +77,22 @@ def draw_world() -> None:
     save_grid(rows, Path("docs/samples.png"))
 
 
-def draw_photos(folder: Path, lora: str | None) -> None:
-    """Every twelfth panorama of the folder, by name."""
-    model, rows = load_model(lora=lora, stage=2, device="cpu"), []
-    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() in FORMATS)[::12]:
-        picture, words = read_panorama(path, 128), ("sepia", "Add a red ball", "", "")
-        labels = ("style: sepia", "edit: Add a red ball", "inpaint, right of centre", "outpaint, from the centre")
-        results = [result for _, result in tasks_on(model, picture, words)]
-        rows.append([(path.stem, picture), *zip(labels, results, strict=True)])
-    save_grid(rows, Path("docs/photos-finetuned.jpg" if lora else "docs/photos.jpg"))
+def draw_photos(folder: Path, lora: str) -> None:
+    """Three panoramas, evenly spaced by name: under the bundled adapter, and under one trained on the folder."""
+    paths, rows = sorted(path for path in folder.iterdir() if path.suffix.lower() in FORMATS), []
+    labels = ("style: sepia", "edit: Add a red ball", "inpaint", "outpaint")
+    for name, adapter in {"bundled": None, "trained on photos": lora}.items():
+        model = load_model(lora=adapter, stage=2, device="cpu")
+        for path in paths[:: math.ceil(len(paths) / 3)]:
+            results = tasks_on(model, read_panorama(path, 128), ("sepia", "Add a red ball", "", ""))
+            rows.append([(f"{label} ({name})", result) for label, (_, result) in zip(labels, results, strict=True)])
+    save_grid(rows, Path("docs/photos.jpg"))
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--photos", type=Path, metavar="DIR", help="draw the four tasks on real panoramas instead")
-    parser.add_argument("--lora", help="a stage-2 adapter for those (default: the bundled one)")
+    parser.add_argument("--lora", default="runs/finetune", help="a run that trained on those (default: %(default)s)")
     args = parser.parse_args()
     if args.photos:
         draw_photos(args.photos, args.lora)

@@ -27,7 +27,7 @@ def agreeing_scales(logs: Tensor, seen: Tensor) -> Tensor:
     views = torch.eye(len(logs))
     equations, gaps = [torch.ones(len(logs))], [torch.zeros(())]
     for a, b in combinations(range(len(logs)), 2):
-        if (both := seen[a] & seen[b]).any():
+        if (both := seen[a] & seen[b]).float().mean() > 0.002:  # a few pixels would all be on some edge
             equations.append(views[a] - views[b])
             gaps.append((logs[b] - logs[a])[both].median())
     return torch.linalg.pinv(torch.stack(equations)) @ torch.stack(gaps)

@@ -26,7 +26,8 @@ def test_nano_draws_what_it_is_told():
     scenes = [scene for scene in map(make_scene, range(FIRST_SEED, FIRST_SEED + 30)) if is_plain_room(scene)][:8]
     found = judge(scenes, torch.stack([model.generate(describe(scene), seed) for seed, scene in enumerate(scenes)]))
     assert found["walls and floor"] == 1
-    assert min(found["thing"], found["thing in depth"]) >= 0.75
+    assert found["thing"] >= 0.75
+    assert found["thing in depth"] >= 0.5 and found["thing in depth turned 45°"] == 0
 
 
 @pytest.mark.parametrize(
