@@ -19,7 +19,7 @@ class LoRA(nn.Module):
         self.train(base.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x).add(F.linear(F.linear(self.dropout(x), self.a), self.b), alpha=self.scale)
+        return self.base(x).add_(F.linear(F.linear(self.dropout(x), self.a), self.b), alpha=self.scale)
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:

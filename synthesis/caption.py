@@ -10,8 +10,8 @@ from synthesis.teachers import Ask
 DESCRIBE = "Describe this place in one sentence."
 WHERE = "Is this place indoors or outdoors? Answer with one word."
 PREAMBLE = re.compile(
-    r"^(in (this|the) (image|picture),? (we|i) can see|there (is|are)|(this|it) is"
-    r"|(this|the) (image|picture|photo|place)( is| shows| depicts| features)) ((an? (image|picture|photo)) of )?",
+    r"^(in (this|the) (image|picture|photo),? )?((we|i) can see |there (is|are) |(this|it) is "
+    r"|(this|the) (image|picture|photo) (shows|depicts|features) )?(an? (image|picture|photo) of )?",
     re.IGNORECASE,
 )
 
