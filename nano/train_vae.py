@@ -63,7 +63,7 @@ def new_vae() -> VAE:
             nn.init.normal_(module.conv1.bias, std=0.5)
     for name in ("encoder.conv_in.bias", "decoder.conv_in.bias"):
         nn.init.normal_(vae.get_parameter(name), std=0.5)
-    return vae.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return vae.to(memory_format=torch.channels_last)
 
 
 def train_vae(recipe: Recipe, scenes: int, run: Path, out: Path) -> None:
