@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import read_log
+from conftest import read_log, weights
 from PIL import Image
+from safetensors.torch import load_file
 
 import sample
 from adapters import read_adapter
@@ -63,10 +64,15 @@ def test_building_nano_from_nothing(monkeypatch):
     Path("runs/nano/weights").mkdir(parents=True)
     Path("runs/nano/weights/canvas360.json").write_text(json.dumps(settings))
 
-    for phase in ("vae", "base", "stage1", "stage2", "edits"):
+    for phase in ("vae", "base", "stage1", "stage2"):
         build.main([phase, "--plain", "--max-steps", "5", "--scenes", "8"])
         log = read_log(f"runs/nano/{phase}")
         assert log[-1]["val_loss"] < log[0]["val_loss"], phase
+    build.main(["edits", "--plain", "--max-steps", "2", "--scenes", "8"])
+    bundled = load_file("runs/nano/weights/stage2.safetensors")
+    for phase, is_bundled in {"stage2": False, "edits": True}.items():
+        trained = weights(f"runs/nano/{phase}")
+        assert all(torch.equal(trained[name].half(), bundled[name]) for name in trained) == is_bundled
 
     built = shutil.move("runs/nano/weights", "moved")
     assert {path.relative_to(built) for path in Path(built).rglob("*")} == {

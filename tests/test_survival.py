@@ -76,7 +76,7 @@ assert run("broken") == 0
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks, to skip the imports")
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(flags):
-    command = [sys.executable, "-c", KILLER, *flags, "--max-steps", "30", "--save-every", "2"]
+    command = [sys.executable, "-c", KILLER, *flags, "--max-steps", "80", "--save-every", "2"]
     subprocess.run(command, check=True, env=os.environ | ONE_THREAD)
     assert int(Path("kills").read_text()) >= 4
     assert_same_run("broken", "whole")
