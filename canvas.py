@@ -1,6 +1,7 @@
 """What a stage-2 task starts from: a user's picture as a whole sphere, and the part of it that may change."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 
 from PIL import Image, ImageChops, ImageStat
@@ -8,7 +9,7 @@ from PIL import Image, ImageChops, ImageStat
 from colour import to_rgb
 from errors import InputError
 from gpano import Crop, read_crop, read_pose
-from images import MAX_PIXELS, check_whole_panorama, open_image, to_image
+from images import MAX_PIXELS, check_whole_panorama, is_two_to_one, open_image, to_image
 from mask_files import read_mask
 from masks import cut_out
 from photo import field_of_view, place_photo
@@ -45,8 +46,7 @@ def open_canvas(
         raise InputError(f"the task should be one of {', '.join(TASKS)}, not {task}")
     image = open_image(path)
     crop = read_crop(path, image) if task == "outpaint" and fov is None else None
-    marked = mask is not None or nadir is not None or (is_two_to_one(image) and transparent(image) is not None)
-    is_photo = task == "outpaint" and (fov is not None or not (crop or marked))
+    is_photo = task == "outpaint" and (fov is not None or not (crop or has_hole(image, mask, nadir)))
     if (mask or nadir) is not None and (is_photo or crop):
         raise InputError(f"--mask and --nadir are for a whole panorama, and {path} is read as a photo or a part of one")
     if not is_photo and (fov, yaw, pitch) != (None, None, None):
@@ -65,8 +65,8 @@ def open_canvas(
     return canvas
 
 
-def is_two_to_one(image: Image.Image) -> bool:
-    return abs(image.width - 2 * image.height) <= 2
+def has_hole(image: Image.Image, mask: Path | None, nadir: float | None) -> bool:
+    return mask is not None or nadir is not None or (is_two_to_one(*image.size) and transparent(image) is not None)
 
 
 def transparent(image: Image.Image) -> Image.Image | None:
@@ -108,6 +108,6 @@ def from_whole(task: str, path: Path, image: Image.Image, mask_file: Path | None
         masks.append(gaps)
     if fills and not masks:
         raise InputError(f"say what to fill in {path}: give --mask FILE, or --nadir for the cap that hides a tripod")
-    while len(masks) > 1:
-        masks.append(ImageChops.lighter(masks.pop(), masks.pop()))
-    return Canvas(task, to_rgb(path, image), masks[0] if masks else None, read_pose(path, image))
+    return Canvas(
+        task, to_rgb(path, image), reduce(ImageChops.lighter, masks) if masks else None, read_pose(path, image)
+    )

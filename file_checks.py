@@ -15,7 +15,7 @@ from tqdm import tqdm
 from devices import from_all_ranks, rank, ranks
 from errors import InputError
 from parquet import Embedded
-from rows import Row
+from rows import FILE_FIELDS, Row
 from seeds import seed_for
 
 CHUNK = 256
@@ -30,7 +30,7 @@ def stamps(folder: Path, rows: list[Row]) -> list[tuple[int, int] | None]:
             return None
         return found.st_size, found.st_mtime_ns
 
-    names = (n for row in rows for n in (row.file_name, row.depth_file_name, row.context_file_name, row.mask_file_name))
+    names = (getattr(row, key) for row in rows for key in FILE_FIELDS)
     return [stamp(name) for name in names if name]
 
 

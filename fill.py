@@ -20,3 +20,8 @@ def fill_holes(values: Tensor, known: Tensor, sweeps: int) -> Tensor:
         rows = torch.cat([filled[:, :1], filled, filled[:, -1:]], 1)
         filled = values.where(known, (rows[:, :-2] + rows[:, 2:] + filled.roll(1, 2) + filled.roll(-1, 2)) / 4)
     return filled
+
+
+def match_edges(drawn: Tensor, kept: Tensor, known: Tensor) -> Tensor:
+    """A model's copy of the `known` part is a little off. Carrying that error smoothly into the hole hides the edge."""
+    return drawn + fill_holes(kept - drawn, known, sweeps=40)

@@ -47,8 +47,12 @@ def open_image(path: Source, at_least: int | None = None) -> Image.Image:
         raise InputError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}") from error
 
 
+def is_two_to_one(width: int, height: int) -> bool:
+    return abs(width - 2 * height) <= 2  # resizing rounds
+
+
 def check_panorama_shape(path: object, width: int, height: int) -> None:
-    if abs(width - 2 * height) > 2:  # resizing rounds
+    if not is_two_to_one(width, height):
         raise InputError(f"{path} has sides of {width / height:.3f}:1, but a full panorama's are 2:1")
 
 

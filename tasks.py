@@ -8,13 +8,11 @@ from torch import Tensor
 from canvas import Canvas
 from changes import changed
 from colour import from_srgb, to_srgb
-from fill import fill_holes
+from fill import match_edges
 from images import resize_panorama, to_image, to_tensor
 from masks import cut_out
 from model import Canvas360
 from prompts import instruction, is_local
-
-SWEEPS = 40
 
 
 def kept_part(image: Image.Image, mask: Image.Image, height: int) -> tuple[Tensor, Tensor]:
@@ -54,8 +52,7 @@ def repaint(model: Canvas360, canvas: Canvas, prompt: str = "", seed: int = 0, *
     elif canvas.task in ("style", "edit"):
         kept, known = kept_part(srgb, mask, height)
     if canvas.task != "style" and known.any():
-        # The model's copy of the kept part is a little off. Carrying that error smoothly into the hole hides the edge.
-        generated = generated + fill_holes(kept - generated, known, SWEEPS)
+        generated = match_edges(generated, kept, known)
     patch = from_srgb(enlarged(to_image(generated), Image.Resampling.LANCZOS), like=canvas.image)
     result = Image.composite(patch, canvas.image, mask)
     result.info = {"icc_profile": canvas.image.info.get("icc_profile")}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fill import fill_holes
+from fill import match_edges
 from images import to_image, to_tensor
 from nano.world import with_article
 from sphere import project
@@ -75,7 +75,7 @@ class Edit:
         inner, hole, outer = (mask_of(place, source.height, times * margin) for times in (0, 1, 2))
         erased = self.erase(before, hole, name, source.seed + n)
         change = (erased - before).abs().mean(0)
-        after = torch.where(hole, erased + fill_holes(before - erased, ~hole, 40), before)  # the rest stays exact
+        after = torch.where(hole, match_edges(erased, before, ~hole), before)  # the rest stays exact
 
         if change[inner].mean() < MIN_CHANGE:
             yield {"rejected": "nothing was erased", "object": name}
