@@ -25,12 +25,13 @@ from seeds import generator_for, seed_for
 
 # Turning or mirroring the panorama would make such a caption false.
 NAMES_A_SIDE = re.compile(r"\b(left|right|ahead|behind|front|centre|center)\b", re.IGNORECASE)
+Latents = dict[tuple[int, bool], Tensor]  # by row, and whether it is mirrored
 
 
 class DataSet(Protocol):
     """Rows from 0 train; negative rows validate. `draw` seeds whatever is random in a row, such as its mask."""
 
-    steady: bool  # whether a row's pictures are the same at every draw
+    latents: Latents | None  # a place to keep them, if a row's pictures are the same at every draw
 
     def __len__(self) -> int: ...
 
@@ -54,7 +55,7 @@ class Batches:
     def __init__(self, data: DataSet, model: Canvas360, recipe: Recipe) -> None:
         self.data, self.model, self.recipe = data, model, recipe
         self.order = lru_cache(2)(self.shuffle)
-        self.caching, self.cache = recipe.cache_latents and data.steady, dict[tuple[int, bool], Tensor]()
+        self.cache = data.latents if recipe.cache_latents else None
         self.readers, self.ahead = ThreadPoolExecutor(4), dict[int, Future[Tensor]]()
 
     def shuffle(self, epoch: int) -> Tensor:
@@ -68,11 +69,11 @@ class Batches:
     def encode(self, number: int, mirror: bool) -> Tensor:
         """[M, C, h, w]."""
         row, draw = self.row_and_draw(number)
-        if (row, mirror) in self.cache:
+        if self.cache and (row, mirror) in self.cache:
             return self.cache[row, mirror]
         pictures = self.ahead.pop(number).result() if number in self.ahead else self.data.pictures(row, draw)
         latents = self.model.encode(pictures.flip(-1) if mirror else pictures)
-        if self.caching:
+        if self.cache is not None:
             self.cache[row, mirror] = latents
         return latents
 
@@ -91,7 +92,7 @@ class Batches:
 
     def __getitem__(self, numbers: range) -> Batch:
         x0, x1, t, captions = zip(*map(self.sample, numbers), strict=True)
-        if numbers[0] >= 0 and not self.caching:  # read this rank's next batch while the model works on this one
+        if numbers[0] >= 0 and self.cache is None:  # read this rank's next batch while the model works on this one
             following = [number + len(numbers) * ranks() for number in numbers]
             self.ahead = {n: self.readers.submit(self.data.pictures, *self.row_and_draw(n)) for n in following}
         times = shift_time(torch.tensor(t, device=self.model.device), self.recipe.t_shift)

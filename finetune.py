@@ -33,14 +33,17 @@ def training_step(model: Canvas360, batch: Batch, recipe: Recipe) -> dict[str, T
 
 
 @short_errors()
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None, data: DataSet | None = None) -> None:
+    """A program may pass its own `data`, in place of --data."""
     args = parse_flags(__doc__, 2, argv)
     with process_group(pick_device(args.device)):
         choice = choose_for_training(args.base, args.lora, stage=2)
         recipe = make_recipe(choice, args)
         layout = Layout(recipe.height, recipe.padding, context_offset=recipe.context_offset)
-        data: DataSet
-        data = FolderPairs(args.data, recipe.height) if args.data else WorldPairs(world_scenes(choice), recipe.height)
+        if data is None and args.data:
+            data = FolderPairs(args.data, recipe.height)
+        elif data is None:
+            data = WorldPairs(world_scenes(choice), recipe.height)
         train_adapter(args, choice, recipe, layout, data, training_step)
 
 

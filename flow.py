@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
+Velocity = Callable[[Tensor, Tensor], Tensor]  # of x_t [B, ...] and t [B]
+
 
 def interpolate(x0: Tensor, x1: Tensor, t: Tensor) -> Tensor:
     """Eq. 1, for data x0 [B, ...], noise x1 and t [B]. The velocity along it is x1 - x0."""
@@ -38,7 +40,7 @@ class Schedule:
         return shift_time(torch.linspace(1, 0, steps + 1), math.exp(mu) if self.use_dynamic_shifting else self.shift)
 
 
-def solve(velocity: Callable[[Tensor, Tensor], Tensor], x: Tensor, times: Tensor, progress: bool = False) -> Tensor:
+def solve(velocity: Velocity, x: Tensor, times: Tensor, progress: bool = False) -> Tensor:
     """Euler's method: follows velocity(x, t) from noise x [B, ...] at times[0] to times[-1]."""
     times = times.to(x.device)
     for i in trange(len(times) - 1, unit="step", leave=False, disable=None if progress else True):

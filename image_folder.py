@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data import Latents
 from depth import CLIP_METRES, depth_to_picture
 from depth_files import read_depth
 from errors import InputError
@@ -24,6 +25,7 @@ class ImageFolder:
     def __init__(self, folder: Path, height: int) -> None:
         self.folder, self.height = folder, height
         self.rows, self.faults = read_rows(folder)
+        self.latents: Latents | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,11 +44,9 @@ class ImageFolder:
 class FolderPanoramas(ImageFolder):
     """Stage 1: the rows that have no task."""
 
-    steady = True
-
     def __init__(self, folder: Path, height: int, depth: bool, depth_scale: float | None = None) -> None:
         super().__init__(folder, height)
-        self.depth, self.depth_scale = depth, depth_scale
+        self.depth, self.depth_scale, self.latents = depth, depth_scale, {}
         if self.rows and all(row.task for row in self.rows):
             raise InputError(f"every row of {folder} has a task, so it is data for finetune.py")
         self.rows = [row for row in self.rows if not row.task]
@@ -77,8 +77,6 @@ class FolderPanoramas(ImageFolder):
 
 class FolderPairs(ImageFolder):
     """Stage 2. A row with no task is inpainted or outpainted, half and half, with a new mask at each draw."""
-
-    steady = False
 
     def __init__(self, folder: Path, height: int) -> None:
         super().__init__(folder, height)

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from devices import autocast
 from errors import InputError
-from flow import Schedule, solve
+from flow import Schedule, Velocity, solve
 from flux_dit import FluxDiT, pack, unpack
 from padding import add_ghosts, column_ids, merge_ghosts
 from rope import image_ids
 from text import Text, TextEncoders
 from vae import VAE
 
-MAX_HEIGHT = 4096
+MAX_HEIGHT, STEPS = 4096, 28
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,9 @@ class Canvas360(nn.Module):
         pictures = pictures.to(self.device, memory_format=torch.channels_last)
         return torch.cat([self.vae.encode(picture) for picture in pictures.split(1)])  # singly, to save memory
 
+    def decode(self, latents: Tensor, wrap: bool = True) -> Tensor:
+        return torch.cat([self.vae.decode(latent, wrap) for latent in latents.split(1)]).clamp(-1, 1)
+
     def velocity(self, x_t: Tensor, t: Tensor, text: Text, guidance: float, context: Tensor | None = None) -> Tensor:
         """v_theta: [B, M, H, W, D] -> [B, M, H, W + 2, D], with a velocity for each ghost too."""
         _, images, height, width, _ = x_t.shape
@@ -86,12 +89,24 @@ class Canvas360(nn.Module):
         shape = (self.vae.config.latent_channels, height, 2 * height)
         return pack(torch.stack([torch.randn(shape, generator=generator) for _ in self.layout.offsets])).to(self.device)
 
+    def guided(
+        self, captions: Sequence[str], guidance: float, negative: str | None = None, context: Tensor | None = None
+    ) -> Velocity:
+        """The velocity that sampling follows, as a function of x_t and t."""
+        text = self.read(captions)
+        if guidance == 1 or (self.dit.config.guidance_embeds and negative is None):  # FLUX.1-dev takes it as an input
+            return lambda x, t: self.velocity(x, t, text, guidance, context)
+        unwanted = self.read([negative or ""] * len(captions))  # any other way needs a second pass, without the prompt
+        return lambda x, t: torch.lerp(
+            self.velocity(x, t, unwanted, 1.0, context), self.velocity(x, t, text, 1.0, context), guidance
+        )
+
     @torch.no_grad()
     def generate(
         self,
         caption: str,
         seed: int = 0,
-        steps: int = 28,
+        steps: int = STEPS,
         guidance: float | None = None,
         negative: str | None = None,
         wrap_vae: bool | None = None,
@@ -104,24 +119,13 @@ class Canvas360(nn.Module):
         """
         if (context is None) != (self.layout.stage == 1):
             raise InputError("a stage-2 adapter needs a picture to start from, and no other adapter takes one")
-        guidance = self.guidance if guidance is None else guidance
-        wrap_vae = self.layout.padding != "none" if wrap_vae is None else wrap_vae
-        # FLUX.1-dev takes the guidance scale as an input. Any other way needs a second pass, without the prompt.
-        two_passes = guidance != 1 and (negative is not None or not self.dit.config.guidance_embeds)
-        text = self.read([caption])
-        unwanted = self.read([negative or ""]) if two_passes else None
+        padding = self.layout.padding
         given = None if context is None else pack(self.encode(context[None]))[None]
-
-        def guided(x: Tensor, t: Tensor) -> Tensor:
-            if unwanted is None:
-                v = self.velocity(x, t, text, guidance, given)
-            else:
-                v = self.velocity(x, t, unwanted, 1.0, given).lerp(self.velocity(x, t, text, 1.0, given), guidance)
-            return merge_ghosts(v, self.layout.padding)
+        v = self.guided([caption], self.guidance if guidance is None else guidance, negative, given)
 
         x1 = self.noise(torch.Generator().manual_seed(seed))[None]
         times = self.schedule.times(steps, tokens=x1.shape[2] * x1.shape[3])  # of one image, without ghosts
-        x0 = solve(guided, x1, times, progress)
+        x0 = solve(lambda x, t: merge_ghosts(v(x, t), padding), x1, times, progress)
         if not x0.isfinite().all():
             raise InputError("the model's output is not finite. Try --precision bf16 or fp32, or a lower --guidance.")
-        return torch.cat([self.vae.decode(latent[None], wrap_vae) for latent in unpack(x0[0])]).clamp(-1, 1)
+        return self.decode(unpack(x0[0]), padding != "none" if wrap_vae is None else wrap_vae)

@@ -32,7 +32,8 @@ def training_step(model: Canvas360, batch: Batch, recipe: Recipe) -> dict[str, T
 
 
 @short_errors()
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None, data: DataSet | None = None) -> None:
+    """A program may pass its own `data`, in place of --data."""
     args = parse_flags(__doc__, 1, argv)
     with process_group(pick_device(args.device)):
         choice = choose_for_training(args.base, args.lora, stage=1)
@@ -40,10 +41,9 @@ def main(argv: list[str] | None = None) -> None:
         layout = Layout(
             recipe.height, recipe.padding, (0, recipe.depth_offset) if recipe.depth else (0,), recipe.prefix
         )
-        data: DataSet
-        if args.data:
+        if data is None and args.data:
             data = FolderPanoramas(args.data, recipe.height, recipe.depth, args.depth_scale)
-        else:
+        elif data is None:
             data = WorldPanoramas(world_scenes(choice), recipe.height, recipe.depth)
         train_adapter(args, choice, recipe, layout, data, training_step)
 

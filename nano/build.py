@@ -18,23 +18,12 @@ from adapters import read_adapter, write_adapter
 from checkpoint import load_vae
 from errors import short_errors
 from finetune import main as finetune
-from finetune import training_step
 from flags import COUNT, make_parser
-from loading import choose_for_training
 from nano import train_base, train_vae
 from nano.pairs import EDIT_MIX, WorldPairs
 from pretrain import main as pretrain
-from train_adapter import train_adapter
-from train_flags import make_recipe, parse_flags
 
 SCENES = {"vae": 1500, "base": 8000, "edits": 2000}
-
-
-def train_edits(flags: list[str], scenes: int) -> None:
-    args = parse_flags(None, 2, flags)
-    choice = choose_for_training(args.base, args.lora, stage=2)
-    data = WorldPairs(scenes, choice.layout.height, EDIT_MIX)
-    train_adapter(args, choice, make_recipe(choice, args), choice.layout, data, training_step)
 
 
 @short_errors()
@@ -66,7 +55,8 @@ def main(argv: list[str] | None = None) -> None:
         elif args.phase == "stage2":
             finetune([*flags, "--lora", str(weights / "stage1.safetensors")])
         else:
-            train_edits([*flags, "--lora", str(args.out / "stage2"), "--lr", "0.001"], args.scenes or SCENES["edits"])
+            pairs = WorldPairs(args.scenes or SCENES["edits"], train_base.RECIPE.height, EDIT_MIX)
+            finetune([*flags, "--lora", str(args.out / "stage2"), "--lr", "0.001"], pairs)
         trained = read_adapter(run / "adapter.safetensors")
         assert trained.layout
         factors = {name.removeprefix("dit."): pair for name, pair in trained.factors.items()}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from data import Latents
 from masks import box, cut_out, inpainting_mask, outpainting_mask
 from nano.render import render_panorama, silhouette
 from nano.styles import STYLES, restyle
@@ -100,10 +101,9 @@ def render_pair(pair: Pair, height: int) -> Tensor:
 class WorldPairs:
     """A row's number is its scene's seed, so validation scenes are never trained on."""
 
-    steady = True
-
     def __init__(self, scenes: int, height: int, mix: dict[str, int] = PAPER_MIX) -> None:
         self.scenes, self.height, self.mix, self.captions = scenes, height, mix, dict[int, str]()
+        self.latents: Latents | None = {}
 
     def __len__(self) -> int:
         return self.scenes

@@ -5,6 +5,7 @@ import random
 import torch
 from torch import Tensor
 
+from data import Latents
 from depth import depth_to_picture
 from nano.render import render_panorama
 from nano.world import describe, make_scene
@@ -13,10 +14,9 @@ from nano.world import describe, make_scene
 class WorldPanoramas:
     """A row's number is its scene's seed, so validation scenes are never trained on."""
 
-    steady = True
-
     def __init__(self, scenes: int, height: int, depth: bool) -> None:
         self.scenes, self.height, self.depth = scenes, height, depth
+        self.latents: Latents | None = {}
 
     def __len__(self) -> int:
         return self.scenes

@@ -13,7 +13,7 @@ from loading import load_model
 from model import Canvas360
 from nano.judge import HEIGHT
 
-Result = TypeVar("Result")
+Job, Result = TypeVar("Job"), TypeVar("Result")
 
 
 @cache
@@ -21,7 +21,7 @@ def shared_model(base: str | None, lora: str | None, stage: int) -> Canvas360:
     return load_model(base, lora, stage=stage, height=HEIGHT, device="cpu")
 
 
-def for_each(work: Callable[[int], Result], seeds: Sequence[int]) -> list[Result]:
+def for_each(work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(torch.get_num_threads(), context, torch.set_num_threads, (1,)) as pool:
-        return list(tqdm(pool.map(work, seeds), total=len(seeds), disable=None))
+        return list(tqdm(pool.map(work, jobs), total=len(jobs), disable=None))
