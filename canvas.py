@@ -6,13 +6,14 @@ from pathlib import Path
 
 from PIL import Image, ImageChops, ImageStat
 
-from colour import to_rgb
 from errors import InputError
-from gpano import Crop, read_crop, read_pose
-from images import MAX_PIXELS, check_whole_panorama, is_two_to_one, open_image, to_image
-from mask_files import read_mask
+from files.colour import to_rgb
+from files.gpano import Crop, read_crop, read_pose
+from files.mask_files import read_mask
+from files.photo import field_of_view, place_photo
+from files.pictures import MAX_PIXELS, check_whole_panorama, is_two_to_one, open_image
+from images import to_image
 from masks import cut_out
-from photo import field_of_view, place_photo
 from prompts import TASKS
 from sphere import Camera
 

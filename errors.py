@@ -22,6 +22,6 @@ def short_errors() -> Iterator[None]:
         sys.exit("error: the device ran out of memory. Give --memory a few GB less than it has, or lower --height.")
 
 
-def some(items: list[str], limit: int = 3) -> str:
+def some(items: list[str], limit: int = 3, separator: str = ", ") -> str:
     """A long list, short enough for a message."""
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+    return separator.join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")

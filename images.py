@@ -1,65 +1,25 @@
-"""Users' pictures in, and ours out. In between, a picture is [3, H, W] in -1..1."""
+"""Between Pillow's images and the model's pictures, which are [3, H, W] in -1..1."""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
-from typing import IO, Any, Literal, Protocol
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from PIL.PngImagePlugin import PngInfo
+from PIL import Image
 from torch import Tensor
 
-from atomic import replacing
-from colour import to_srgb
-from errors import InputError
-from gpano import read_crop
-
-FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tif": "TIFF", ".tiff": "TIFF"}
-MAX_PIXELS = 250_000_000
-Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below what 360° cameras save. `open_image` applies ours
+MAX_HEIGHT = 4096  # of a picture that is held in floats: it then takes 400 MB
 
 
-class Source(Protocol):
-    """A path, or a picture inside another file. Its `str` names it in messages."""
-
-    def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
+def to_tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1
 
 
-def open_image(path: Source, at_least: int | None = None) -> Image.Image:
-    """Decoded and upright. Given `at_least`, a JPEG may come smaller and faster, with both sides that long."""
-    try:
-        with path.open("rb") as file:
-            image = Image.open(file, formats=sorted(set(FORMATS.values())))
-            if image.width * image.height > MAX_PIXELS:
-                raise InputError(f"{path} is over the limit of {MAX_PIXELS // 10**6} megapixels")
-            if at_least:
-                image.draft(None, (at_least, at_least))
-            image.getexif().get_ifd(ExifTags.IFD.Exif)  # read now, while a TIFF's file is open
-            ImageOps.exif_transpose(image, in_place=True)
-            return image
-    except UnidentifiedImageError as error:
-        raise InputError(
-            f"{path} is not a JPEG, PNG, WebP or TIFF picture. Export HEIC, HDR and raw files as one of those."
-        ) from error
-    except (OSError, SyntaxError) as error:
-        raise InputError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}") from error
+def as_bytes(picture: Tensor) -> Tensor:
+    return ((picture.clamp(-1, 1) + 1) * 127.5).round().byte()
 
 
-def is_two_to_one(width: int, height: int) -> bool:
-    return abs(width - 2 * height) <= 2  # resizing rounds
-
-
-def check_panorama_shape(path: object, width: int, height: int) -> None:
-    if not is_two_to_one(width, height):
-        raise InputError(f"{path} has sides of {width / height:.3f}:1, but a full panorama's are 2:1")
-
-
-def check_whole_panorama(path: object, image: Image.Image) -> None:
-    if read_crop(path, image):
-        raise InputError(f"{path} is part of a panorama, by its GPano tags. Complete it with --task outpaint first.")
-    check_panorama_shape(path, *image.size)
+def to_image(picture: Tensor) -> Image.Image:
+    return Image.fromarray(as_bytes(picture).permute(1, 2, 0).cpu().numpy())
 
 
 def resize_panorama(
@@ -71,32 +31,3 @@ def resize_panorama(
     for turn in (-1, 0, 1):
         wide.paste(image, (margin + turn * image.width, 0))
     return wide.resize((width or 2 * height, height), method, box=(margin, 0, margin + image.width, image.height))
-
-
-def read_panorama(path: Source, height: int) -> Tensor:
-    image = open_image(path, at_least=4 * height)
-    check_whole_panorama(path, image)
-    return to_tensor(resize_panorama(to_srgb(path, image), height))
-
-
-def to_tensor(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1
-
-
-def to_image(picture: Tensor) -> Image.Image:
-    return Image.fromarray(((picture.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).cpu().numpy())
-
-
-def save_image(image: Image.Image, path: Path, xmp: bytes = b"") -> None:
-    kind, text = FORMATS[path.suffix.lower()], PngInfo()
-    if xmp:
-        text.add_itxt("XML:com.adobe.xmp", xmp)
-    lossy = {"xmp": xmp, "quality": 95}
-    options: dict[str, Any] = {"PNG": {"pnginfo": text}, "TIFF": {"tiffinfo": {700: xmp} if xmp else {}}}
-    with replacing(path) as file:
-        image.save(file, kind, icc_profile=image.info.get("icc_profile"), **options.get(kind, lossy))
-
-
-def save_sheet(rows: Sequence[Tensor], path: Path) -> None:
-    """Each of `rows` is pictures [N, 3, H, W], set side by side."""
-    save_image(to_image(torch.cat([torch.cat(list(row), dim=2) for row in rows], dim=1)), path)

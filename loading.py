@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from adapters import Adapter, read_adapter
-from checkpoint import Base, load_base, open_base
 from devices import DTYPES, pick_device, sampling_precision
 from errors import InputError
-from hub import NANO, find_adapter
+from loaders.adapters import Adapter, read_adapter
+from loaders.base import Base, load_base, open_base
+from loaders.hub import NANO, find_adapter
+from loaders.memory import fit
 from lora import add_lora, new_factors
-from memory import fit
 from model import Canvas360, Layout
 from recipe import Recipe
 from seeds import seed_for
@@ -31,11 +31,12 @@ class Choice:
         return (self.adapter and self.adapter.layout) or Layout(self.base.recipe.height)
 
 
-def choose(base: str | None, lora: str | None, stage: int) -> Choice:
-    """With no `base`, it is the one that the adapter records; else nano."""
+def choose(base: str | None, lora: str | None, stage: int | None) -> Choice:
+    """With no `base` or `stage`, they are those that the adapter records; else nano and 1."""
     adapter = None if lora is None or lora == "none" else read_adapter(find_adapter(lora))
     if adapter and {adapter.base, base} == {"nano", "flux-dev"}:  # before any download
         raise InputError(f"{adapter.path} was trained on {adapter.base}, and does not fit --base {base}")
+    stage = stage or (adapter.layout.stage if adapter and adapter.layout else 1)
     return Choice(open_base(base or (adapter and adapter.base) or "nano", stage), adapter)
 
 
@@ -43,10 +44,8 @@ def choose_for_sampling(base: str | None, lora: str | None, stage: int | None) -
     """With no `stage`, it is the adapter's."""
     if lora is None and base in (None, "nano"):
         lora = str(BUNDLED_ADAPTERS[stage or 1])
-    choice = choose(base, lora, stage or 1)
-    if stage is None:
-        return replace(choice, base=open_base(choice.base.name, choice.layout.stage))
-    if choice.layout.stage == stage:
+    choice = choose(base, lora, stage)
+    if stage in (None, choice.layout.stage):
         return choice
     if stage == 1:
         raise InputError(f"{lora} is a stage-2 adapter, which starts from a picture. Give --task and --image.")

@@ -23,7 +23,7 @@ from rope import image_ids
 from text import Text, TextEncoders
 from vae import VAE
 
-MAX_HEIGHT, STEPS = 4096, 28
+STEPS = 28  # of the solver (Appendix C)
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,6 @@ class Layout:
     def stage(self) -> int:
         return 1 if self.context_offset is None else 2
 
-    def check_height(self, token: int) -> None:
-        if self.height % token or not token <= self.height <= MAX_HEIGHT:
-            raise InputError(f"--height must be a multiple of {token}, up to {MAX_HEIGHT}, not {self.height}")
-
 
 class Canvas360(nn.Module):
     def __init__(
@@ -51,7 +47,7 @@ class Canvas360(nn.Module):
     ) -> None:
         super().__init__()
         self.dit, self.vae, self.text, self.schedule, self.layout = dit, vae, text, schedule, layout
-        self.device, self.dtype = torch.device("cpu"), torch.float32  # the DiT's. `memory.py` sets them
+        self.device, self.dtype = torch.device("cpu"), torch.float32  # the DiT's. `loaders/memory.py` sets them
         self.guidance = guidance  # the default for sampling
 
     def prompt(self, caption: str) -> str:

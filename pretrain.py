@@ -10,16 +10,16 @@ from torch import Tensor
 from data import Batch, DataSet
 from devices import pick_device, process_group
 from errors import short_errors
+from files.image_folder import FolderPanoramas
+from flags.training import make_recipe, parse_flags
 from flow import interpolate
-from image_folder import FolderPanoramas
 from loading import choose_for_training
 from losses import stage1_losses
 from model import Canvas360, Layout
 from nano.panoramas import WorldPanoramas
 from padding import add_ghosts, supervised
 from recipe import Recipe
-from train_adapter import train_adapter, world_scenes
-from train_flags import make_recipe, parse_flags
+from training.adapter import train_adapter, world_scenes
 
 
 def training_step(model: Canvas360, batch: Batch, recipe: Recipe) -> dict[str, Tensor]:

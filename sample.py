@@ -16,12 +16,12 @@ from pathlib import Path
 from canvas import open_canvas
 from errors import InputError, short_errors
 from export.files import Extras, check_writable, save_sample, unused_path
+from flags.sampling import PLACING, load_from_flags, parse_flags, solver_options
 from images import to_image
-from loading import Choice, choose_for_sampling, load_for_sampling
+from loading import Choice, choose_for_sampling
 from nano.styles import STYLES
 from nano.world import COLOURS, GROUNDS, SHAPES, TIMES
 from prompts import instruction
-from sample_flags import PLACING, parse_flags
 from tasks import keeps_size, repaint
 
 
@@ -61,14 +61,12 @@ def main(argv: list[str] | None = None) -> None:
     if canvas:
         share = f"fills {canvas.share():.1%} of" if canvas.mask else "makes"
         print(f"{args.image}: the model {share} a {width}x{rows} panorama. {canvas.note}".strip(), flush=True)
-    model = load_for_sampling(choice, args.height, args.padding, args.device, args.precision, args.memory)
-    if args.compile:
-        model.dit.compile_blocks()
+    model = load_from_flags(choice, args)
     if unread := model.text.unread(instruction(args.task, args.prompt) if canvas else model.prompt(args.prompt)):
         print(f"T5 reads {model.text.length} tokens, so it misses the end of the prompt: {unread}")
 
-    guidance = model.guidance if args.guidance is None else args.guidance
-    options = {"steps": args.steps, "guidance": guidance, "negative": args.negative_prompt, "wrap_vae": args.wrap_vae}
+    options = solver_options(args)
+    options["guidance"] = model.guidance if args.guidance is None else args.guidance
     # Pictures get shared, so they record the last parts of paths only.
     base, adapter = Path(choice.base.name).name, choice.adapter and choice.adapter.path.name
     recorded = {"prompt": args.prompt, "task": args.task, "base": base, "lora": adapter, **options}

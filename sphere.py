@@ -11,6 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# The yaw and pitch of a cube map's faces.
+FACES = {"front": (0, 0), "right": (90, 0), "back": (180, 0), "left": (-90, 0), "up": (0, 90), "down": (0, -90)}
+
 
 def pixel_centres(count: int) -> Tensor:
     """The centres of `count` pixels that span -1..1."""

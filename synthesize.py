@@ -13,7 +13,7 @@ from pathlib import Path
 
 from devices import DTYPES, pick_device, process_group, sampling_precision
 from errors import InputError, short_errors
-from flags import COUNT, SEED, make_parser, number
+from flags.common import COUNT, SEED, make_parser, number
 from synthesis.caption import caption
 from synthesis.dap import DAPOutput
 from synthesis.depth import depth
@@ -60,8 +60,13 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         if count:
             add("--per-source", type=COUNT, default=count, metavar="N", help="how many to try (default: %(default)s)")
         if name == "depth":
-            add("--dap", type=Path, metavar="DIR", help="import this output of DAP, in place of a teacher")
-            add("--dap-list", type=Path, metavar="FILE", help="the list of pictures that DAP was given")
+            add(
+                "--dap",
+                type=Path,
+                metavar="DIR",
+                help="import this output of DAP, in place of a teacher (default: none)",
+            )
+            add("--dap-list", type=Path, metavar="FILE", help="the list of pictures that DAP was given (no default)")
         if name == "style":
             text = "of line drawings, below which a pair is dropped (default: %(default)s)"
             add("--min-agreement", type=number(float, -1, 1), default=MIN_AGREEMENT, metavar="X", help=text)

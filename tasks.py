@@ -7,7 +7,7 @@ from torch import Tensor
 
 from canvas import Canvas
 from changes import changed
-from colour import from_srgb, to_srgb
+from files.colour import from_srgb, to_srgb
 from fill import match_edges
 from images import resize_panorama, to_image, to_tensor
 from masks import cut_out

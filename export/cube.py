@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from sphere import look_up, view_rays
-
-FACES = {"front": (0, 0), "right": (90, 0), "back": (180, 0), "left": (-90, 0), "up": (0, 90), "down": (0, -90)}
+from sphere import FACES, look_up, view_rays
 
 
 def cube_faces(panorama: Image.Image) -> Iterator[tuple[str, Image.Image]]:

@@ -10,15 +10,17 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from colour import to_srgb
 from depth import picture_to_depth
-from depth_files import save_depth
 from errors import InputError
-from export.cube import FACES, cube_faces
+from export.cube import cube_faces
 from export.points import save_points
 from export.viewer import save_viewer
-from gpano import panorama_xmp
-from images import FORMATS, save_image, to_tensor
+from files.colour import to_srgb
+from files.depth_files import save_depth
+from files.gpano import panorama_xmp
+from files.pictures import FORMATS, save_image
+from images import to_tensor
+from sphere import FACES
 
 SAMPLES = Path("samples")
 MAX_WIDTH = {"WEBP": 16383, "JPEG": 65500}

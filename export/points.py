@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from atomic import replacing
 from depth import CLIP_METRES
+from files.atomic import replacing
 from images import to_image
 from sphere import panorama_rays
 

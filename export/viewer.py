@@ -8,7 +8,7 @@ from string import Template
 
 from PIL import Image
 
-from atomic import replacing
+from files.atomic import replacing
 from images import resize_panorama
 
 OPENING_YAW = {"front": 0, "seam": 180}

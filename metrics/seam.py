@@ -1,13 +1,30 @@
-"""The seam ratio: is the jump across the seam any larger than the jumps inside the picture?"""
+"""Does the right edge of a panorama meet its left? Pictures are [..., 3, H, W] in -1..1."""
 
+import torch
 from torch import Tensor
 
+TOKEN = 16  # pixels
 
-def seam_ratio(pictures: Tensor, token: int = 16) -> float:
-    """Over pictures [N, 3, H, W], at least 100 of them for a steady figure. 1 means no seam.
 
-    The seam is compared with the other token boundaries, not with all columns: against those, any
-    patch structure in the pictures would read as a seam.
+def lrce(pictures: Tensor) -> Tensor:
+    """Table 6's LRCE-RGB, as we read it: the mean jump across the seam, in 0..1. Texture alone raises it."""
+    return (pictures[..., 0] - pictures[..., -1]).abs().mean() / 2
+
+
+def jumps(pictures: Tensor) -> Tensor:
+    """[2]: the mean jump across the seam, and that across the other token boundaries.
+
+    Not across all other columns: against those, any patch structure in the pictures would read as a seam.
     """
-    jumps = (pictures - pictures.roll(1, -1)).abs().mean((0, 1, 2))[::token]  # into each token's first column
-    return float(jumps[0] / jumps[1:].mean())
+    inside = pictures[..., TOKEN::TOKEN] - pictures[..., TOKEN - 1 : -1 : TOKEN]
+    return torch.stack([lrce(pictures), inside.abs().mean() / 2])
+
+
+def ratio_of(mean_jumps: Tensor) -> float:
+    """1 means no seam, as in a picture of one colour. It takes about 100 pictures for a steady figure."""
+    seam, inside = mean_jumps + 1e-9
+    return float(seam / inside)
+
+
+def seam_ratio(pictures: Tensor) -> float:
+    return ratio_of(jumps(pictures))

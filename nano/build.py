@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-from adapters import read_adapter, write_adapter
-from checkpoint import load_vae
 from errors import short_errors
 from finetune import main as finetune
-from flags import COUNT, make_parser
+from flags.common import COUNT, add_plain_flag, make_parser
+from loaders.adapters import read_adapter, write_adapter
+from loaders.base import load_vae, open_base
 from nano import train_base, train_vae
 from nano.pairs import EDIT_MIX, WorldPairs
 from pretrain import main as pretrain
@@ -35,9 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--max-steps", type=COUNT, help="(default: as for the bundled weights)")
     parser.add_argument("--scenes", type=COUNT, help=f"how much of the world to render (default: {SCENES})")
-    parser.add_argument(
-        "--plain", action="store_true", help="fp32 and not compiled, for a CPU with no bf16 instructions"
-    )
+    add_plain_flag(parser.add_argument)
     args = parser.parse_args(argv)
     run, weights = args.out / args.phase, args.out / "weights"
 
@@ -55,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
         elif args.phase == "stage2":
             finetune([*flags, "--lora", str(weights / "stage1.safetensors")])
         else:
-            pairs = WorldPairs(args.scenes or SCENES["edits"], train_base.RECIPE.height, EDIT_MIX)
+            pairs = WorldPairs(args.scenes or SCENES["edits"], open_base(str(weights)).recipe.height, EDIT_MIX)
             finetune([*flags, "--lora", str(args.out / "stage2"), "--lr", "0.001"], pairs)
         trained = read_adapter(run / "adapter.safetensors")
         assert trained.layout

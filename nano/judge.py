@@ -20,6 +20,7 @@ HEIGHT = 128
 WALL_ROWS, FLOOR_ROWS = slice(48, 72), slice(96, 128)
 FIRST_THING_ROW = 48  # the ceiling, which is white, ends above it
 REACH = 30  # columns to each side of a thing's centre
+NAMES = [*COLOURS, "door", "window"]
 MIN_OVERLAP = 0.7  # intersection over union
 
 
@@ -30,7 +31,7 @@ class Sighting(NamedTuple):
 
 
 def name_pixels(picture: Tensor) -> Tensor:
-    """[H, W] indices into `COLOURS`; larger ones are the door and the window."""
+    """[H, W] indices into `NAMES`."""
     brightness = torch.linspace(0.4, 1.15, 16)
     shades = [torch.tensor(colour) * brightness[:, None] for colour in COLOURS.values()]
     shades.append(torch.tensor(DOOR) * torch.linspace(0.6, 1.1, 16)[:, None])
@@ -45,9 +46,9 @@ def share_of_colour(picture: Tensor, colour: str, where: Tensor) -> float:
 
 def room_colours(picture: Tensor, where: Tensor | None = None) -> tuple[str, str]:
     """The commonest colours of the walls' rows and of the floor's, counting only the pixels `where`, if given."""
-    names, pixels = [*COLOURS, "door", "window"], name_pixels(picture)
+    pixels = name_pixels(picture)
     where = pixels >= 0 if where is None else where
-    walls, floor = (names[int(pixels[rows][where[rows]].mode().values)] for rows in (WALL_ROWS, FLOOR_ROWS))
+    walls, floor = (NAMES[int(pixels[rows][where[rows]].mode().values)] for rows in (WALL_ROWS, FLOOR_ROWS))
     return walls, floor
 
 

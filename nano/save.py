@@ -1,17 +1,15 @@
 """Writes nano in diffusers' folder layout, so that `FluxPipeline` loads it as well as we do."""
 
-import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from safetensors.torch import save
 from torch import nn
 
-from atomic import replacing
+from files.atomic import write_json
+from files.tensors import write_tensors
 from flux_dit import DiTConfig
-from hub import NANO
+from loaders.hub import NANO
 from model import Canvas360
 from vae import VAEConfig
 
@@ -27,11 +25,6 @@ PIPELINE = {
 }
 
 
-def write_json(path: Path, values: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(values, indent=2).encode() + b"\n")
-
-
 def save_part(model: nn.Module, config: DiTConfig | VAEConfig, folder: Path) -> None:
     """In fp16, which halves the repository and rounds far less than bf16."""
     values = {"_class_name": PIPELINE[folder.name][1], **asdict(config)}
@@ -39,10 +32,8 @@ def save_part(model: nn.Module, config: DiTConfig | VAEConfig, folder: Path) -> 
         levels = len(config.block_out_channels)
         values |= {"down_block_types": ["DownEncoderBlock2D"] * levels, "up_block_types": ["UpDecoderBlock2D"] * levels}
     write_json(folder / "config.json", values)
-    with replacing(folder / "diffusion_pytorch_model.safetensors") as file:
-        file.write(
-            save({name: weight.half().contiguous() for name, weight in model.state_dict().items()}, {"format": "pt"})
-        )
+    weights = {name: weight.half().contiguous() for name, weight in model.state_dict().items()}
+    write_tensors(folder / "diffusion_pytorch_model.safetensors", weights, {"format": "pt"})
 
 
 def save_base(model: Canvas360, out: Path) -> None:

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
-from checkpoint import open_base
 from devices import DTYPES, autocast
+from files.pictures import save_sheet
 from flow import Schedule, interpolate
 from flux_dit import DiTConfig, FluxDiT, Modulation
-from images import save_sheet
+from loaders.base import open_base
 from model import Canvas360, Layout
 from nano.lessons import Lessons, share_of
 from nano.save import save_base
 from nano.tokenizer import make_tokenizer
 from nano.world import describe, make_scene
 from recipe import Recipe
-from run_folder import RunFolder
 from seeds import generator_for
 from text import TextEncoders
-from trainer import Trainer
+from training.run_folder import RunFolder
+from training.trainer import Trainer
 from vae import VAE
 
 TEXT_WIDTH = 64

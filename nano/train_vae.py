@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from tqdm import trange
 
 from depth import depth_to_picture
-from images import save_sheet
+from files.pictures import save_sheet
 from nano.render import render_panorama
 from nano.save import save_part
 from nano.textures import make_texture
 from nano.world import make_scene
 from recipe import Recipe
-from run_folder import RunFolder
 from seeds import generator_for, seed_for
-from trainer import Trainer
+from training.run_folder import RunFolder
+from training.trainer import Trainer
 from vae import VAE, Residual, VAEConfig
 
 CONFIG = VAEConfig(

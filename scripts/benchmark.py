@@ -20,7 +20,7 @@ from torch import Tensor
 
 from devices import DTYPES, autocast, pick_device
 from errors import short_errors
-from flags import COUNT, HEIGHT, make_parser
+from flags.common import COUNT, HEIGHT, make_parser
 from flux_dit import DiTConfig, FluxDiT
 from lora import add_lora, new_factors
 from losses import flow_loss

@@ -11,7 +11,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FOLDERS = ("nano", "metrics", "export", "synthesis")
+FOLDERS = ("export", "files", "flags", "loaders", "metrics", "nano", "synthesis", "training")
 
 
 def namespaced(path: Path, ours: set[str]) -> str:

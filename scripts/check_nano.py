@@ -1,6 +1,7 @@
 """Measures nano: does it draw what it is told, without a seam? Each figure comes with its controls.
 
-python -m scripts.check_nano [--photos DIR]
+python -m scripts.check_nano
+python -m scripts.check_nano --photos DIR      also the VAE on real panoramas
 """
 
 import argparse
@@ -8,7 +9,6 @@ import json
 import random
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,35 +16,28 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from depth import depth_to_picture, picture_to_depth
+from depth import picture_to_depth
 from errors import short_errors
-from flags import COUNT, NOT_NEGATIVE, SEED, make_parser
-from images import FORMATS, read_panorama, to_image, to_tensor
+from files.pictures import FORMATS, read_panorama
+from flags.common import COUNT, NOT_NEGATIVE, SEED, make_parser
+from images import to_image, to_tensor
+from metrics.psnr import psnr
 from metrics.seam import seam_ratio
 from nano.judge import HEIGHT, find_thing, room_colours, stands_out
-from nano.render import render_panorama
-from nano.world import SHAPES, Room, Scene, describe, make_scene
+from nano.unseen import FIRST_SEED, colours_of, plain_rooms, true_pictures
+from nano.world import SHAPES, Scene, describe, make_scene
 from scripts.sampling_pool import for_each, shared_model
 from vae import VAE
-
-FIRST_SEED = 1_000_000  # of both scenes and noise. Training uses scenes below 100,000.
-
-
-def is_plain_room(scene: Scene) -> bool:
-    """One thing, and three different colours, so that the judge can tell them apart."""
-    room, things = scene.place, scene.things
-    return isinstance(room, Room) and len(things) == 1 and len({room.walls, room.floor, things[0].colour}) == 3
 
 
 def judge(scenes: list[Scene], pictures: Tensor) -> dict[str, float]:
     """Shares of pictures [N, 2, 3, H, W] that pass each check, and seam ratios."""
     checks = []
     for scene, (rgb, depth) in zip(scenes, pictures, strict=True):
-        assert isinstance(scene.place, Room)
         seen, depth = find_thing(rgb, scene.things[0].colour), picture_to_depth(depth)
         checks.append(
             {
-                "walls and floor": room_colours(rgb) == (scene.place.walls, scene.place.floor),
+                "walls and floor": room_colours(rgb) == colours_of(scene),
                 "thing": seen is not None and seen.shape == scene.things[0].shape,
                 "thing in depth": seen is not None and stands_out(depth, seen),
                 "thing in depth turned 45°": seen is not None and stands_out(depth.roll(HEIGHT // 4, 1), seen),
@@ -56,19 +49,10 @@ def judge(scenes: list[Scene], pictures: Tensor) -> dict[str, float]:
     return {name: round(value, 3) for name, value in (found | {k: seam_ratio(v) for k, v in seams.items()}).items()}
 
 
-def truth(scenes: list[Scene]) -> Tensor:
-    renders = [render_panorama(scene, HEIGHT) for scene in scenes]
-    return torch.stack([torch.stack([rgb, depth_to_picture(metres, "indoor")]) for rgb, metres in renders])
-
-
 def with_other_shape(scene: Scene) -> Scene:
     thing = scene.things[0]
     shape = random.Random(thing.x).choice([shape for shape in SHAPES if shape != thing.shape])
     return replace(scene, things=(replace(thing, shape=shape, radius=SHAPES[shape][0], height=SHAPES[shape][1]),))
-
-
-def psnr(a: Tensor, b: Tensor) -> float:
-    return float(10 * (4 / (a - b).square().mean()).log10())
 
 
 def round_trip(vae: VAE, pictures: list[Tensor]) -> dict[str, float]:
@@ -100,21 +84,23 @@ def main() -> None:
     parser.add_argument(
         "--first-seed", type=SEED, default=FIRST_SEED, help="of scenes and noise (default: %(default)s)"
     )
-    parser.add_argument("--photos", type=Path, metavar="DIR", help="real panoramas, to measure the VAE on")
-    parser.add_argument("--base", help="as in sample.py")
-    parser.add_argument("--lora", help="as in sample.py; it must make depth")
-    parser.add_argument("--guidance", type=NOT_NEGATIVE, help="as in sample.py")
+    parser.add_argument(
+        "--photos", type=Path, metavar="DIR", help="real panoramas, to measure the VAE on (default: none)"
+    )
+    parser.add_argument("--base", help="(default: as in sample.py)")
+    parser.add_argument("--lora", help="one that makes depth (default: as in sample.py)")
+    parser.add_argument("--guidance", type=NOT_NEGATIVE, help="(default: as in sample.py)")
     args = parser.parse_args()
 
     model = shared_model(args.base, args.lora, 1)
-    seeds = list(islice((seed for seed in count(args.first_seed) if is_plain_room(make_scene(seed))), args.count))
-    scenes = [make_scene(seed) for seed in seeds]
+    rooms = plain_rooms(args.count, args.first_seed)
+    seeds, scenes = list(rooms), list(rooms.values())
     samples = [torch.from_numpy(each) for each in for_each(partial(draw, args), seeds)]
-    true = truth(scenes)
+    true = true_pictures(scenes)
     report = {
         "nano": judge(scenes, torch.stack(samples)),
         "true scenes": judge(scenes, true),
-        "true scenes with another shape": judge(scenes, truth([with_other_shape(scene) for scene in scenes])),
+        "true scenes with another shape": judge(scenes, true_pictures([with_other_shape(scene) for scene in scenes])),
         "PSNR on the world": round_trip(model.vae, list(true[:, 0])),
     }
     if args.photos:

@@ -16,14 +16,15 @@ from PIL import Image
 from torch import Tensor
 
 from depth import CLIP_METRES
-from flags import COUNT, SEED, make_parser
-from images import read_panorama, to_tensor
+from files.pictures import read_panorama
+from flags.common import COUNT, SEED, make_parser
+from images import to_tensor
 from metrics.lines import line_agreement
 from nano.judge import HEIGHT
 from nano.render import render_panorama, render_view, silhouette
 from nano.styles import STYLES, restyle
+from nano.unseen import FIRST_SEED
 from nano.world import make_scene
-from scripts.check_nano import FIRST_SEED
 from scripts.check_tasks import readable_room
 from sphere import view_rays
 from synthesis.depth import CAMERAS, FOV, radial_depth

@@ -10,7 +10,6 @@ import json
 import random
 import tempfile
 from functools import partial
-from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,17 +23,18 @@ from torch import Tensor
 from canvas import open_canvas
 from errors import short_errors
 from fill import fill_holes
-from flags import COUNT, NOT_NEGATIVE, SEED, make_parser
+from flags.common import COUNT, NOT_NEGATIVE, SEED, make_parser
 from images import to_image, to_tensor
-from masks import outside_view, random_camera
+from masks import outside_view
+from metrics.psnr import psnr
 from metrics.seam import seam_ratio
 from model import Canvas360
 from nano.judge import HEIGHT, best_fit, find_thing, room_colours, share_of_colour
 from nano.pairs import edit_pair, inpaint_pair, render_pair
 from nano.render import render_panorama, render_view, silhouette
 from nano.styles import STYLES, restyle
-from nano.world import Room, Scene, make_scene
-from scripts.check_nano import FIRST_SEED, psnr
+from nano.unseen import FIRST_SEED, colours_of, readable_room, telling_camera
+from nano.world import make_scene
 from scripts.sampling_pool import for_each, shared_model
 from tasks import repaint
 
@@ -50,16 +50,6 @@ def run(model: Canvas360, task: str, picture: Tensor, prompt: str, seed: int, **
         return to_tensor(repaint(model, open_canvas(task, image, HEIGHT, **placing), prompt, seed))
 
 
-def readable_room(seed: int) -> Scene:
-    """With one or two things, and no colour twice, so that the judge can tell them apart."""
-    for scene in map(make_scene, count(100 * seed)):
-        if isinstance(room := scene.place, Room) and scene.things:
-            colours = [room.walls, room.floor, *(thing.colour for thing in scene.things)]
-            if len(set(colours)) == len(colours):
-                return scene
-    raise AssertionError
-
-
 def inpaint(model: Canvas360, seed: int) -> Outcome:
     pair = inpaint_pair(make_scene(seed), random.Random(seed), HEIGHT)
     truth, hole = render_pair(pair, HEIGHT)[0], pair.hole
@@ -71,14 +61,9 @@ def inpaint(model: Canvas360, seed: int) -> Outcome:
 
 def outpaint(model: Canvas360, seed: int) -> Outcome:
     """From a photo that shows some wall and some floor. Only the hidden part is judged."""
-    scene, rng = readable_room(seed), random.Random(seed)
-    assert isinstance(scene.place, Room)
-    truth, colours = render_panorama(scene, HEIGHT)[0], (scene.place.walls, scene.place.floor)
-    while True:
-        camera = random_camera(rng)
-        hidden = outside_view(HEIGHT, camera)
-        if min(share_of_colour(truth, colour, ~hidden) for colour in colours) > 0.1:
-            break
+    scene = readable_room(seed)
+    camera, colours = telling_camera(scene, random.Random(seed)), colours_of(scene)
+    hidden = outside_view(HEIGHT, camera)
     photo = render_view(scene, 192, round(192 * camera.width), camera.fov, camera.yaw, camera.pitch)[0]
     result = run(model, "outpaint", photo, "a room", seed, fov=camera.fov, yaw=camera.yaw, pitch=camera.pitch)
     return result, {
@@ -154,8 +139,8 @@ def main() -> None:
     add("--first-seed", type=SEED, default=FIRST_SEED, help="of scenes and noise (default: %(default)s)")
     add("--only", nargs="+", choices=list(CHECKS), default=list(CHECKS), help="(default: all)")
     for flag in ("--base", "--lora"):
-        add(flag, help="as in sample.py")
-    add("--guidance", type=NOT_NEGATIVE, help="as in sample.py")
+        add(flag, help="(default: as in sample.py)")
+    add("--guidance", type=NOT_NEGATIVE, help="(default: as in sample.py)")
     args = parser.parse_args()
 
     found = for_each(partial(check, args), range(args.first_seed, args.first_seed + args.count))

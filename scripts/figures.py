@@ -1,21 +1,22 @@
 """Draws the pictures in the docs with the bundled nano. Every seed is stated here.
 
-python -m scripts.figures [--photos DIR --lora RUN_DIR]
+python -m scripts.figures
+python -m scripts.figures --photos DIR      after finetune.py has trained on DIR
 """
 
 import math
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from flags import make_parser
-from images import FORMATS, read_panorama, to_image
+from files.pictures import FORMATS, read_panorama
+from flags.common import make_parser
 from loading import load_model
 from masks import box, cut_out, outside_view
 from model import Canvas360
 from scripts.check_tasks import run
+from scripts.grid import save_grid
 from sphere import Camera, look_up, view_rays
 
 PROMPTS = [  # prompt n has seed n
@@ -25,56 +26,33 @@ PROMPTS = [  # prompt n has seed n
     "a desert at sunset with a blue ball",
 ]
 CAMERA = Camera(0, -15, 100, 128, 96)
-Cell = tuple[str, Tensor]
 
 
-def save_grid(rows: list[list[Cell]], path: Path) -> None:
-    sheet = Image.new("RGB", (260 * len(rows[0]) - 4, 148 * len(rows)), "white")
-    for y, row in enumerate(rows):
-        for x, (label, picture) in enumerate(row):
-            sheet.paste(to_image(picture), (260 * x, 148 * y))
-            ImageDraw.Draw(sheet).text((260 * x + 1, 148 * y + 130), label, "black", ImageFont.load_default(12))
-    sheet.save(path, quality=90)
-
-
-def tasks_on(model: Canvas360, picture: Tensor, words: tuple[str, str, str, str]) -> list[tuple[Tensor, Tensor]]:
-    """What the model is given and what it returns, for style, edit, inpaint and outpaint, all with seed 0."""
-    hole, photo = (
-        box(128, 100, -20, 90, 110),
-        look_up(picture, view_rays(96, 128, CAMERA.fov, CAMERA.yaw, CAMERA.pitch)),
-    )
+def tasks_on(model: Canvas360, picture: Tensor, words: tuple[str, ...], seed: int) -> list[tuple[Tensor, Tensor]]:
+    """What the model is given and what it returns, for style, edit, inpaint and outpaint."""
+    hole = box(128, 100, -20, 90, 110)
+    photo = look_up(picture, view_rays(96, 128, CAMERA.fov, CAMERA.yaw, CAMERA.pitch))
     placing: dict[str, Any] = {"fov": CAMERA.fov, "yaw": CAMERA.yaw, "pitch": CAMERA.pitch}
     return [
-        (picture, run(model, "style", picture, words[0], 0)),
-        (picture, run(model, "edit", picture, words[1], 0)),
-        (cut_out(picture, hole), run(model, "inpaint", picture, words[2], 0, mask=hole)),
-        (cut_out(picture, outside_view(128, CAMERA)), run(model, "outpaint", photo, words[3], 0, **placing)),
+        (picture, run(model, "style", picture, words[0], seed)),
+        (picture, run(model, "edit", picture, words[1], seed)),
+        (cut_out(picture, hole), run(model, "inpaint", picture, words[2], seed, mask=hole)),
+        (cut_out(picture, outside_view(128, CAMERA)), run(model, "outpaint", photo, words[3], seed, **placing)),
     ]
 
 
 def draw_world() -> None:
     model = load_model(device="cpu")
     samples = [model.generate(prompt, seed) for seed, prompt in enumerate(PROMPTS)]
-    words = ("cartoon", "Remove the green ball", "a yellow cone", "a room")
-    tasks = list(
-        zip(
-            ("style", "edit", "inpaint", "outpaint"),
-            words,
-            tasks_on(load_model(stage=2, device="cpu"), samples[0][0], words),
-            strict=True,
-        )
-    )
-    names = [
-        prompt.removeprefix("a room with ").replace(" and a", ",").replace(", an ", ", ").replace(", a ", ", ")
-        for prompt in PROMPTS
-    ]
-    rows = [
-        [(name, rgb) for name, (rgb, _) in zip(names, samples, strict=True)],
-        [("its depth", depth) for _, depth in samples],
-        [(f"given, to {task}", given) for task, _, (given, _) in tasks],
-        [(f'"{text}"', result) for _, text, (_, result) in tasks],
-    ]
+    rows = [[(f"seed {seed}", rgb) for seed, (rgb, _) in enumerate(samples)], [("its depth", x) for _, x in samples]]
     save_grid(rows, Path("docs/samples.png"))
+
+    (rgb, depth), words = samples[0], ("cartoon", "Remove the green ball", "a yellow cone", "a room")
+    columns = [[('text: "a room with red walls, ..."', rgb), ("its depth", depth)]]
+    results = tasks_on(load_model(stage=2, device="cpu"), rgb, words, 1)  # seed 0 would outpaint from its own noise
+    for task, text, (given, result) in zip(("style", "edit", "inpaint", "outpaint"), words, results, strict=True):
+        columns.append([(f"{task}: given this", given), (f'and "{text}"', result)])
+    save_grid([list(row) for row in zip(*columns, strict=True)], Path("docs/tasks.png"))
 
 
 def draw_photos(folder: Path, lora: str) -> None:
@@ -84,14 +62,16 @@ def draw_photos(folder: Path, lora: str) -> None:
     for name, adapter in {"bundled": None, "trained on photos": lora}.items():
         model = load_model(lora=adapter, stage=2, device="cpu")
         for path in paths[:: math.ceil(len(paths) / 3)]:
-            results = tasks_on(model, read_panorama(path, 128), ("sepia", "Add a red ball", "", ""))
+            results = tasks_on(model, read_panorama(path, 128), ("sepia", "Add a red ball", "", ""), 0)
             rows.append([(f"{label} ({name})", result) for label, (_, result) in zip(labels, results, strict=True)])
     save_grid(rows, Path("docs/photos.jpg"))
 
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--photos", type=Path, metavar="DIR", help="draw the four tasks on real panoramas instead")
+    parser.add_argument(
+        "--photos", type=Path, metavar="DIR", help="draw the four tasks on real panoramas (default: on the world)"
+    )
     parser.add_argument("--lora", default="runs/finetune", help="a run that trained on those (default: %(default)s)")
     args = parser.parse_args()
     if args.photos:

@@ -23,11 +23,11 @@ from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 
 from devices import pick_device
 from errors import short_errors
+from files.pictures import save_sheet
 from finetune import main as finetune
-from flags import make_parser
+from flags.common import make_parser
 from flux_dit import DiTConfig, FluxDiT
-from hub import NANO
-from images import save_sheet
+from loaders.hub import NANO
 from sample import main as sample
 from scripts.random_weights import random_weights
 from vae import VAE, VAEConfig

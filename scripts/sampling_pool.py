@@ -13,7 +13,8 @@ from loading import load_model
 from model import Canvas360
 from nano.judge import HEIGHT
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 @cache

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from depth_files import read_depth
 from errors import InputError
-from rows import read_lines
+from files.depth_files import read_depth
+from files.rows import read_lines
 from synthesis.depth import depth_row
 from synthesis.source import Fields, Source
 

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from depth import CLIP_METRES
-from depth_files import save_depth
-from export.cube import FACES
+from files.depth_files import save_depth
 from images import to_image
-from sphere import Camera, in_view, look_up, project, view_rays
+from sphere import FACES, Camera, in_view, look_up, project, view_rays
 from synthesis.source import Fields, Source
 from synthesis.teachers import Measure
 

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from atomic import replacing
 from errors import InputError, some
-from file_checks import stamps
-from rows import FILE_FIELDS, make_row, records
+from files.atomic import replacing, write_json
+from files.checks import stamps
+from files.rows import FILE_FIELDS, good_rows, make_row
+from files.tensors import read_json
 from seeds import seed_for
 from synthesis.source import Fields
-from tensor_files import read_json
 
 FORMAT_VERSION = 1
 
@@ -50,15 +50,11 @@ class Ledger:
 
     def source_rows(self) -> Iterator[Fields]:
         """Cleaned, and with any keys of the user's own."""
-        faults = []
-        for where, values in records(self.data):
-            try:
-                row = make_row(values, captioned=False)
-                if not isinstance(row.file_name, str):
-                    raise InputError("save Parquet's pictures as files first")
-                yield values | {key: value for key, value in row._asdict().items() if isinstance(value, str)}
-            except InputError as error:
-                faults.append(str(error) if error is values else f"{where}: {error}")
+        faults: list[str] = []
+        for row, values in good_rows(self.data, faults, captioned=False):
+            if not isinstance(row.file_name, str):
+                raise InputError(f"{self.data}: save Parquet's pictures as files first")
+            yield values | {key: value for key, value in row._asdict().items() if isinstance(value, str)}
         if faults:
             raise InputError(f"{self.data} has bad rows: {some(faults, 50)}")
 
@@ -68,8 +64,7 @@ class Ledger:
             raise InputError(f"{self.out} has {step} with other settings ({some(changes)}). Choose another --out.")
 
     def save(self) -> None:
-        with replacing(self.file) as file:
-            file.write(json.dumps(self.state, indent=2).encode())
+        write_json(self.file, self.state)
 
     def result_file(self, step: str, index: int) -> Path:
         return self.out / step / f"{index // 1000:03}" / f"{index}.json"
@@ -79,8 +74,7 @@ class Ledger:
         return json.loads(file.read_bytes()) if file.exists() else []
 
     def record(self, step: str, index: int, rows: list[Fields]) -> None:
-        with replacing(self.result_file(step, index)) as file:
-            file.write(json.dumps(rows).encode())
+        write_json(self.result_file(step, index), rows)
 
     def carry(self, row: Fields) -> None:
         """Copies a source row's files, so that the output stands alone."""

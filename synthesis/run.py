@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from colour import to_srgb
 from devices import from_all_ranks, rank, ranks, say
 from errors import InputError
-from images import check_whole_panorama, open_image, resize_panorama, to_tensor
+from files.pictures import read_panorama
 from seeds import seed_for
-from stopping import on_first_rank
 from synthesis.ledger import Ledger
 from synthesis.source import Fields, Source, Step
 from synthesis.summary import summarise, write_metadata
+from training.stopping import on_first_rank
 
 ANNOTATES = ("caption", "depth")  # A panorama that one of these rejects can't train, and so is left out
 
@@ -41,9 +40,7 @@ def make_rows(
         ledger.carry(given)
         if row.get("task"):  # made by an earlier step, in the source folder
             return []
-        image = open_image(path, at_least=2 * settings["height"])
-        check_whole_panorama(path, image)
-        panorama = to_tensor(resize_panorama(to_srgb(path, image), min(settings["height"], image.height)))
+        panorama = read_panorama(path, settings["height"], enlarge=False)
     except InputError as error:
         return [{"rejected": "bad file", "detail": str(error), "drops_source": True}]
 

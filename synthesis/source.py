@@ -13,7 +13,8 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from images import save_image, to_image
+from files.pictures import save_image
+from images import to_image
 
 Fields = dict[str, Any]
 

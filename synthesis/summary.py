@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from atomic import replacing
-from images import open_image, read_panorama, save_image, to_image
+from files.atomic import replacing, write_json
+from files.pictures import open_image, read_panorama, save_image
+from images import to_image
 from seeds import seed_for
 from synthesis.ledger import Ledger
 from synthesis.source import Fields
@@ -45,8 +46,7 @@ def summarise(ledger: Ledger, step: str) -> dict[str, int]:
                         yield row
 
         shown = heapq.nsmallest(SHOWN, kept(), key=lambda row: seed_for(json.dumps(row)))  # a fair draw
-    with replacing(folder / "summary.json") as file:
-        file.write(json.dumps(counts, indent=2).encode())
+    write_json(folder / "summary.json", counts)
     if shown:
         save_image(contact_sheet(ledger, shown), folder / "sheet.jpg")
     return counts

@@ -15,11 +15,11 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 from test_flux import call_theirs, dit_inputs
 
-import hub
-from bfl import bfl_shapes, read_sizes
-from checkpoint import load_part, load_vae
 from errors import InputError
 from flux_dit import DiTConfig, FluxDiT
+from loaders import hub
+from loaders.base import load_part, load_vae
+from loaders.bfl import bfl_shapes, read_sizes
 from loading import load_model
 from vae import VAE, VAEConfig
 

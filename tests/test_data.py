@@ -10,14 +10,15 @@ import torch
 from conftest import relative_error, write_panorama
 from PIL import Image, ImageCms
 
-import images
 from data import Batches
 from depth import depth_to_picture, picture_to_depth
-from depth_files import read_depth, save_depth
 from errors import InputError
+from files import pictures
+from files.depth_files import read_depth, save_depth
+from files.image_folder import FolderPanoramas
+from files.pictures import read_panorama
 from flux_dit import pack
-from image_folder import FolderPanoramas
-from images import read_panorama, resize_panorama, to_tensor
+from images import resize_panorama, to_tensor
 from loading import load_model
 from recipe import Recipe
 
@@ -50,7 +51,7 @@ def test_resizing_wraps(height):
 
 def test_too_many_pixels(monkeypatch):
     write_panorama("big.png")
-    monkeypatch.setattr(images, "MAX_PIXELS", 2000)
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 2000)
     with pytest.raises(InputError, match="big.png is over the limit"):
         read_panorama(Path("big.png"), 16)
 

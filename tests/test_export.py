@@ -17,8 +17,9 @@ import sample
 from export.cube import cube_faces
 from export.points import save_points
 from export.viewer import save_viewer
-from gpano import MAX_PROMPT_CHARACTERS, panorama_xmp
-from images import save_image, to_image, to_tensor
+from files.gpano import MAX_PROMPT_CHARACTERS, panorama_xmp
+from files.pictures import save_image
+from images import to_image, to_tensor
 from nano.render import render_panorama
 from nano.world import Room, Scene
 from sphere import look_up, panorama_rays, view_rays

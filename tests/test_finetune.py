@@ -13,10 +13,10 @@ from PIL import Image
 import finetune
 import pretrain
 import sample
-from adapters import read_adapter
 from errors import InputError
-from image_folder import FolderPairs, FolderPanoramas
-from images import read_panorama
+from files.image_folder import FolderPairs, FolderPanoramas
+from files.pictures import read_panorama
+from loaders.adapters import read_adapter
 from model import Layout
 
 

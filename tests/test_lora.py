@@ -10,10 +10,10 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from test_flux import call_theirs, dit_inputs
 
-from adapters import read_adapter, write_adapter
-from checkpoint import load_part
 from errors import InputError
 from flux_dit import DiTConfig, FluxDiT
+from loaders.adapters import read_adapter, write_adapter
+from loaders.base import load_part
 from loading import load_model
 from lora import LoRA, add_lora, factors_of, new_factors
 from model import Layout
@@ -131,3 +131,12 @@ def test_alpha_tensors_and_later_formats(tmp_path):
     save_file(tensors, "b.safetensors", {"canvas360": json.dumps({"format_version": 99})})
     with pytest.raises(InputError, match="format version 99"):
         read_adapter(tmp_path / "b.safetensors")
+
+
+def test_an_adapter_saved_again_keeps_its_fingerprint(tmp_path):
+    """Running a finished stage 1 again rewrites its adapter, and a stage 2 that began from it must still resume."""
+    factors, prints = {"x_embedder": (torch.randn(2, 20), torch.randn(42, 2))}, set()
+    for _ in range(8):
+        write_adapter(tmp_path / "a.safetensors", factors, "/données/flux", Layout(16))
+        prints.add(read_adapter(tmp_path / "a.safetensors").fingerprint())
+    assert len(prints) == 1

@@ -12,19 +12,20 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import sample
-from adapters import read_adapter
-from hub import NANO
+from loaders.adapters import read_adapter
+from loaders.hub import NANO
 from loading import load_model
 from nano import build, train_base, train_vae
 from nano.textures import make_texture
-from nano.world import describe, make_scene
-from scripts.check_nano import FIRST_SEED, is_plain_room, judge, round_trip
+from nano.unseen import FIRST_SEED, plain_rooms
+from nano.world import describe
+from scripts.check_nano import judge, round_trip
 from scripts.check_tasks import CHECKS
 
 
 def test_nano_draws_what_it_is_told():
     model = load_model()
-    scenes = [scene for scene in map(make_scene, range(FIRST_SEED, FIRST_SEED + 30)) if is_plain_room(scene)][:8]
+    scenes = list(plain_rooms(8).values())
     found = judge(scenes, torch.stack([model.generate(describe(scene), seed) for seed, scene in enumerate(scenes)]))
     assert found["walls and floor"] == 1
     assert found["thing"] >= 0.75

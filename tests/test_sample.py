@@ -11,8 +11,8 @@ from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 
 import sample
-from depth_files import read_depth
-from hub import NANO
+from files.depth_files import read_depth
+from loaders.hub import NANO
 
 PROMPT = "a room with red walls, a blue floor and a green ball"
 

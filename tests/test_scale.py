@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves
 import pretrain
 from data import Batch
 from half import LossScale
+from loaders.offload import Part, place
 from loading import choose, load_for_training, load_model
 from model import Layout
-from offload import Part, place
 from recipe import Recipe
 
 RECIPE = Recipe(height=16, rank=4, alpha=4, precision="fp32")
@@ -119,7 +119,7 @@ def test_a_stream_past_fp16s_range_still_trains_in_fp16(loud, photos):
 def test_a_step_that_overflows_is_tried_again_and_not_lost(train, no_previews, monkeypatch):
     flags = ("--max-steps", 3, "--grad-accum", 1)
     train("fp32", *flags)
-    monkeypatch.setattr("trainer.LossScale", lambda: LossScale(2.0**24))
+    monkeypatch.setattr("training.trainer.LossScale", lambda: LossScale(2.0**24))
     train("fp16", *flags, "--precision", "fp16")
     assert read_log("fp16")[1]["loss_scale"] < 2**24
     for half, full in zip(read_log("fp16")[1:], read_log("fp32")[1:], strict=True):

@@ -16,8 +16,8 @@ from conftest import ONE_THREAD, ROOT, finish, read_log, torchrun, weights
 import pretrain
 from errors import InputError
 from recipe import Recipe
-from run_folder import RunFolder
-from trainer import Trainer
+from training.run_folder import RunFolder
+from training.trainer import Trainer
 
 
 @pytest.fixture
@@ -53,7 +53,8 @@ def test_a_signal_abandons_the_pass_in_hand_and_the_run_resumes_to_the_same_bits
 
 
 KILLER = """
-import os, random, signal, sys, threading, torch, transformers, pretrain, trainer
+import os, random, signal, sys, threading, torch, transformers, pretrain
+from training import trainer
 from transformers import AutoTokenizer, CLIPTextModel, T5EncoderModel
 
 def run(out, kill=None):
@@ -134,7 +135,7 @@ def test_two_nodes_train_as_one_rank_with_twice_the_batch(flags, brisk):
 
 FAULTY = """
 import os, sys, torch, finetune
-from image_folder import FolderPairs
+from files.image_folder import FolderPairs
 step, pictures, calls = finetune.training_step, FolderPairs.pictures, []
 
 def counted(*args):

@@ -12,9 +12,10 @@ from PIL import Image
 
 import finetune
 import pretrain
-from depth_files import read_depth
-from image_folder import FolderPairs, FolderPanoramas
-from images import read_panorama, to_image, to_tensor
+from files.depth_files import read_depth
+from files.image_folder import FolderPairs, FolderPanoramas
+from files.pictures import read_panorama
+from images import to_image, to_tensor
 from masks import box
 from nano.render import render_panorama
 from nano.world import make_scene

@@ -13,10 +13,10 @@ from PIL import Image, ImageCms, ImageDraw, ImageFilter
 import sample
 from canvas import open_canvas
 from errors import InputError
-from gpano import NAMESPACE, read_pose
+from files.gpano import NAMESPACE, read_pose
+from files.mask_files import read_mask
 from images import to_image, to_tensor
 from loading import BUNDLED_ADAPTERS
-from mask_files import read_mask
 from masks import box
 from model import Layout
 from sphere import panorama_rays, view_rays

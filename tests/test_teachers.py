@@ -11,8 +11,8 @@ from PIL import Image
 from test_synthesis import synthesize
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from depth_files import read_depth
 from errors import InputError
+from files.depth_files import read_depth
 from synthesis.teachers import Teachers
 
 TEACHERS = Teachers(CPU, torch.float32)

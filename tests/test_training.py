@@ -7,12 +7,12 @@ import torch
 from conftest import read_log, weights
 
 import pretrain
-from adapters import read_adapter
 from flux_dit import FluxDiT
+from loaders.adapters import read_adapter
 from model import Layout
-from muon import orthogonalise
 from recipe import Recipe
-from trainer import Trainer
+from training.muon import orthogonalise
+from training.trainer import Trainer
 
 
 def test_a_base_given_by_path_gets_appendix_c(train, flux, monkeypatch):

@@ -11,8 +11,9 @@ import torch
 from metrics.seam import seam_ratio
 from nano.render import render_panorama, render_view, trace
 from nano.tokenizer import make_tokenizer
+from nano.unseen import plain_rooms, true_pictures
 from nano.world import Room, Scene, Thing, describe, make_scene
-from scripts.check_nano import is_plain_room, judge, truth, with_other_shape
+from scripts.check_nano import judge, with_other_shape
 from sphere import panorama_rays, turn
 
 ROOM = Room("red", "blue", (-3.0, 0.0, -2.5), (2.8, 3.5, 3.2), 0.0, 0.0)
@@ -65,11 +66,11 @@ def test_the_tokenizer_spells_anything_and_fits_every_caption():
 
 
 def test_the_judge_passes_true_scenes_and_fails_the_controls():
-    scenes = [scene for scene in map(make_scene, range(100)) if is_plain_room(scene)]
-    found = judge(scenes, truth(scenes))
+    scenes = list(plain_rooms(36, first_seed=0).values())
+    found = judge(scenes, true_pictures(scenes))
     assert min(found["walls and floor"], found["thing"], found["thing in depth"]) > 0.95
     assert found["thing in depth turned 45°"] == 0
-    assert judge(scenes, truth([with_other_shape(scene) for scene in scenes]))["thing"] == 0
+    assert judge(scenes, true_pictures([with_other_shape(scene) for scene in scenes]))["thing"] == 0
 
 
 def test_seam_ratio_of_a_ramp_and_a_wave():

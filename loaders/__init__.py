@@ -1,0 +1,1 @@
+"""Finding, reading and placing weights. `loading.py` puts these together."""
