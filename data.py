@@ -45,7 +45,7 @@ class DataSet(Protocol):
 
 
 class Batch(NamedTuple):
-    x0: Tensor  # clean tokens [B, M, H, W, D]
+    x0: Tensor  # clean tokens [B, M, H, W, D]: RGB and depth; or Eq. 7's target and context
     x1: Tensor  # independent noise for each image that is generated, so not for a context
     t: Tensor  # [B], one for all images of a sample
     captions: Sequence[str]

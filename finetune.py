@@ -1,8 +1,10 @@
 """Stage 2 (Section 3.3): teach a stage-1 adapter to restyle, inpaint, outpaint and edit a panorama that it is given.
 
-python finetune.py                                                                  nano, on its ray-traced world
+python finetune.py --max-steps 100                                                  nano, on its ray-traced world
 python finetune.py --data DIR                                                       nano, on your panoramas
 torchrun --nproc_per_node 8 finetune.py --lora runs/pretrain --data DIR             your stage-1 run, on its base
+
+It learns the tasks that the rows have. Plain captioned panoramas teach inpainting and outpainting.
 """
 
 from torch import Tensor
@@ -23,8 +25,8 @@ from training.adapter import train_adapter, world_scenes
 
 
 def training_step(model: Canvas360, batch: Batch, recipe: Recipe) -> dict[str, Tensor]:
-    pair, x1, t, prompts = batch  # Eq. 7
-    x0, context = pair.split(1, dim=1)  # each [B, 1, H, W, D]. There is no depth in this stage
+    both, x1, t, prompts = batch
+    x0, context = both.split(1, dim=1)  # each [B, 1, H, W, D]. With the prompts, Eq. 7's x_tgt, x_cxt and c
     padding = model.layout.padding
     x_t = interpolate(x0, x1, t)  # Eq. 1, for the target alone: the context stays clean
     v = model.velocity(x_t, t, model.read(prompts), recipe.guidance, context)  # Eq. 8, 9: [B, 1, H, W + 2, D]

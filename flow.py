@@ -24,11 +24,11 @@ def shift_time(t: Tensor, shift: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The keys of `scheduler/scheduler_config.json`. The defaults are FLUX.1-dev's."""
+    """The times at which FLUX's solver stops: the keys of `scheduler_config.json`, with FLUX.1-dev's as defaults."""
 
     use_dynamic_shifting: bool = True
     shift: float = 3.0  # used only without dynamic shifting
-    base_shift: float = 0.5
+    base_shift: float = 0.5  # this and the next are logarithms of the shift, at the two sizes below
     max_shift: float = 1.15
     base_image_seq_len: int = 256
     max_image_seq_len: int = 4096

@@ -1,11 +1,14 @@
 """Canvas360: how panoramas become FLUX's token sequence, and how a sample is generated (Sections 3.2 and 3.3).
 
-Everything here works on token grids [B, M, H, W, D]: B samples of M images, each H x W tokens of
-D = 64 features. Flattened, the images follow one another, each row between its two ghosts:
+Everything here works on token grids [B, M, H, W, D]: B samples of M images, each H x W tokens. A token is a
+2x2 patch of the VAE's latents (`pack`), so it has D = 64 features and covers 16x16 pixels. Flattened, the
+images follow one another, each row between its two ghosts. The DiT puts the text in front, at the id (0, 0, 0).
 
     stage 1 (Eq. 3)    text | noisy RGB     | noisy depth
     stage 2 (Eq. 8)    text | noisy target  | clean context
     T (Eq. 4, 9)       0      0               T_d or T_c
+
+Read `velocity` first: training needs nothing else.
 """
 
 from collections.abc import Sequence
@@ -30,10 +33,10 @@ STEPS = 28  # of the solver (Appendix C)
 class Layout:
     """What an adapter was trained to expect. It travels in the adapter's file."""
 
-    height: int
+    height: int  # in pixels
     padding: str = "velocity"
     offsets: tuple[int, ...] = (0,)  # T of each generated image: (0, T_d) with depth
-    prefix: str = ""
+    prefix: str = ""  # of every prompt
     context_offset: int | None = None  # T_c, in stage 2
 
     @property
@@ -50,22 +53,6 @@ class Canvas360(nn.Module):
         self.device, self.dtype = torch.device("cpu"), torch.float32  # the DiT's. `loaders/memory.py` sets them
         self.guidance = guidance  # the default for sampling
 
-    def prompt(self, caption: str) -> str:
-        """The caption behind the adapter's prefix, unless it already begins with it."""
-        prefix = self.layout.prefix
-        return caption if caption.startswith(prefix) else f"{prefix} {caption}".strip()
-
-    def read(self, captions: Sequence[str]) -> Text:
-        return self.text([self.prompt(caption) for caption in captions])
-
-    def encode(self, pictures: Tensor) -> Tensor:
-        """[M, 3, H, W] in -1..1 -> latents [M, C, H/8, W/8]."""
-        pictures = pictures.to(self.device, memory_format=torch.channels_last)
-        return torch.cat([self.vae.encode(picture) for picture in pictures.split(1)])  # singly, to save memory
-
-    def decode(self, latents: Tensor, wrap: bool = True) -> Tensor:
-        return torch.cat([self.vae.decode(latent, wrap) for latent in latents.split(1)]).clamp(-1, 1)
-
     def velocity(self, x_t: Tensor, t: Tensor, text: Text, guidance: float, context: Tensor | None = None) -> Tensor:
         """v_theta: [B, M, H, W, D] -> [B, M, H, W + 2, D], with a velocity for each ghost too."""
         _, images, height, width, _ = x_t.shape
@@ -74,28 +61,26 @@ class Canvas360(nn.Module):
             x, offsets = torch.cat([x_t, context], dim=1), (*offsets, self.layout.context_offset)
         x = add_ghosts(x, self.layout.padding)
         ids = image_ids(offsets, height, column_ids(width, self.layout.padding))  # Eq. 4, 9
-        sequence = x.flatten(1, 3)  # Eq. 3, 8: [B, M H (W + 2), D]
+        sequence = x.flatten(1, 3)  # Eq. 3, 8: [B, M * H * (W + 2), D]
         with autocast(self.device, self.dtype):
             v = self.dit(sequence, ids.to(self.device), t, torch.full_like(t, guidance), text.tokens, text.pooled)
         return v.view(x.shape)[:, :images]  # the context's outputs are dropped
 
-    def noise(self, generator: torch.Generator) -> Tensor:
-        """[M, H, W, D], drawn as diffusers draws it: on the CPU, in the latents' shape, RGB first."""
-        height = self.layout.height // self.vae.stride
-        shape = (self.vae.config.latent_channels, height, 2 * height)
-        return pack(torch.stack([torch.randn(shape, generator=generator) for _ in self.layout.offsets])).to(self.device)
-
     def guided(
         self, captions: Sequence[str], guidance: float, negative: str | None = None, context: Tensor | None = None
     ) -> Velocity:
-        """The velocity that sampling follows, as a function of x_t and t."""
+        """The velocity that sampling follows, with Appendix C's classifier-free guidance."""
         text = self.read(captions)
-        if guidance == 1 or (self.dit.config.guidance_embeds and negative is None):  # FLUX.1-dev takes it as an input
+        distilled = self.dit.config.guidance_embeds and negative is None  # FLUX.1-dev takes the scale as an input
+        if distilled or guidance == 1:
             return lambda x, t: self.velocity(x, t, text, guidance, context)
-        unwanted = self.read([negative or ""] * len(captions))  # any other way needs a second pass, without the prompt
-        return lambda x, t: torch.lerp(
-            self.velocity(x, t, unwanted, 1.0, context), self.velocity(x, t, text, 1.0, context), guidance
-        )
+        unwanted = self.read([negative or ""] * len(captions))
+
+        def in_two_passes(x: Tensor, t: Tensor) -> Tensor:
+            away, towards = (self.velocity(x, t, each, 1.0, context) for each in (unwanted, text))
+            return away.lerp(towards, guidance)  # away + guidance (towards - away)
+
+        return in_two_passes
 
     @torch.no_grad()
     def generate(
@@ -125,3 +110,25 @@ class Canvas360(nn.Module):
         if not x0.isfinite().all():
             raise InputError("the model's output is not finite. Try --precision bf16 or fp32, or a lower --guidance.")
         return self.decode(unpack(x0[0]), padding != "none" if wrap_vae is None else wrap_vae)
+
+    def noise(self, generator: torch.Generator) -> Tensor:
+        """[M, H, W, D], drawn as diffusers draws it: on the CPU, in the latents' shape, RGB first."""
+        height = self.layout.height // self.vae.stride
+        shape = (self.vae.config.latent_channels, height, 2 * height)
+        return pack(torch.stack([torch.randn(shape, generator=generator) for _ in self.layout.offsets])).to(self.device)
+
+    def prompt(self, caption: str) -> str:
+        """The caption behind the adapter's prefix, unless it already begins with it."""
+        prefix = self.layout.prefix
+        return caption if caption.startswith(prefix) else f"{prefix} {caption}".strip()
+
+    def read(self, captions: Sequence[str]) -> Text:
+        return self.text([self.prompt(caption) for caption in captions])
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        """[M, 3, 16 H, 16 W] in -1..1 -> latents [M, 16, 2 H, 2 W]. One at a time, to save memory."""
+        pictures = pictures.to(self.device, memory_format=torch.channels_last)
+        return torch.cat([self.vae.encode(picture) for picture in pictures.split(1)])
+
+    def decode(self, latents: Tensor, wrap: bool = True) -> Tensor:
+        return torch.cat([self.vae.decode(latent, wrap) for latent in latents.split(1)]).clamp(-1, 1)

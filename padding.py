@@ -1,13 +1,11 @@
 """Velocity circular padding (Section 3.2): ghost columns that show the model what lies across the seam.
 
-Tensors are token grids [..., W, D]. With the real columns numbered 1..W:
+Tensors are token grids [..., W, D]. With four real columns, a to d:
 
-    content         W | 1  2  ...  W | 1
-    "velocity" ids  0 | 1  2  ...  W | W+1     the paper: neighbours by position too, and in the loss
-    "copy" ids      W | 1  2  ...  W | 1       DiT360: ghosts are mere duplicates, outside the loss
-    "none"              1  2  ...  W           stock FLUX
-
-"copy" and "none" count from 0, as FLUX does.
+    content         d | a  b  c  d | a
+    "velocity" ids  0 | 1  2  3  4 | 5     the paper: ghosts are neighbours by position too, and in the loss
+    "copy" ids      3 | 0  1  2  3 | 0     DiT360: they are mere duplicates, outside the loss
+    "none"              0  1  2  3         stock FLUX
 """
 
 import torch
@@ -34,7 +32,11 @@ def supervised(v: Tensor, padding: str) -> Tensor:
 
 
 def merge_ghosts(v: Tensor, padding: str) -> Tensor:
-    """[..., W + 2, D] -> [..., W, D], for sampling. A ghost and its twin estimate one velocity: average them."""
+    """[..., W + 2, D] -> [..., W, D], for sampling.
+
+    The paper does not say how. A ghost and its twin estimate one velocity, so we average them. With "copy" they are
+    the same token twice, and this changes nothing.
+    """
     if padding == "none":
         return v
     merged = v[..., 1:-1, :].clone()

@@ -1,6 +1,6 @@
 """Stage 1 (Section 3.2): teach a FLUX to generate a panorama and its depth together.
 
-python pretrain.py                                                     nano, on its ray-traced world
+python pretrain.py --max-steps 100                                     nano, on its ray-traced world
 python pretrain.py --data DIR --no-depth                               nano, on your panoramas
 torchrun --nproc_per_node 8 pretrain.py --base flux-dev --data DIR     the paper's recipe
 """

@@ -13,12 +13,15 @@ Rotation = tuple[Tensor, Tensor]  # cosines and signed sines, each [N, head widt
 
 
 def image_ids(offsets: Sequence[int], height: int, columns: Tensor) -> Tensor:
-    """Ids [M H W, 3] of M images, row by row. Eq. 4 is `offsets = (0, T_d)`; Eq. 9 is `(0, T_c)`."""
+    """Ids [M * H * W, 3] of M images, row by row. Eq. 4 is `offsets = (0, T_d)`; Eq. 9 is `(0, T_c)`."""
     return torch.cartesian_prod(torch.tensor(offsets), torch.arange(height), columns)
 
 
 def rotation(ids: Tensor, axes: Sequence[int]) -> Rotation:
-    """Of a head's features, `axes` = (16, 56, 56) turn with T, H and W: in pairs, from fast to slow."""
+    """`axes` = (16, 56, 56) shares a head's 128 features out among T, H and W.
+
+    Each pair of features is turned by an angle: its axis's id, times a frequency that falls from pair to pair.
+    """
     angles = torch.cat(
         [
             # A broadcast product, not a matmul, which autocast would round to 16 bits.

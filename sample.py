@@ -14,27 +14,24 @@ import argparse
 from pathlib import Path
 
 from canvas import open_canvas
-from errors import InputError, short_errors
+from errors import InputError, short_errors, some
 from export.files import Extras, check_writable, save_sample, unused_path
 from flags.sampling import PLACING, load_from_flags, parse_flags, solver_options
 from images import to_image
-from loading import Choice, choose_for_sampling
-from nano.styles import STYLES
-from nano.world import COLOURS, GROUNDS, SHAPES, TIMES
+from loading import BUNDLED_ADAPTERS, Choice, choose_for_sampling
+from nano.words import DRAWS, EDITS, unknown_words
 from prompts import instruction
-from tasks import keeps_size, repaint
+from tasks import changed_share, keeps_size, repaint
 
 
-def introduce(choice: Choice) -> str:
-    adapter = f"the adapter {choice.adapter.path.name}" if choice.adapter else "no adapter"
+def introduce(choice: Choice, prompt: str) -> str:
+    adapter = f"the adapter {choice.adapter.name}" if choice.adapter else "no adapter"
     if choice.base.name != "nano":
         return f"Running {choice.base.name} with {adapter}."
-    more = f" It adds and removes things, and knows the styles {', '.join(STYLES)}." if choice.layout.stage == 2 else ""
-    return (
-        f"Running nano, a small FLUX, with {adapter}. It draws rooms and landscapes ({', '.join(GROUNDS)}; at "
-        f"{', '.join(TIMES)}) with things ({', '.join(SHAPES)}) in {', '.join(COLOURS)}.{more} "
-        "For FLUX.1-dev, use --base flux-dev."
-    )
+    bundled = choice.adapter and choice.adapter.path in BUNDLED_ADAPTERS.values()
+    skills = f"{DRAWS} {EDITS}" if bundled and choice.layout.stage == 2 else DRAWS
+    unknown = f"\nIt never learnt: {some(unknown_words(prompt), 8)}." if bundled and unknown_words(prompt) else ""
+    return f"Running nano, a small FLUX, with {adapter}. {skills} For FLUX.1-dev, use --base flux-dev.{unknown}"
 
 
 def output_path(args: argparse.Namespace, index: int) -> Path:
@@ -57,10 +54,11 @@ def main(argv: list[str] | None = None) -> None:
     for index in range(args.count if args.out else 1):
         check_writable(output_path(args, index), extras, width, [path for path in inputs if path])
 
-    print(introduce(choice), flush=True)
+    print(introduce(choice, args.prompt), flush=True)
     if canvas:
         share = f"fills {canvas.share():.1%} of" if canvas.mask else "makes"
-        print(f"{args.image}: the model {share} a {width}x{rows} panorama. {canvas.note}".strip(), flush=True)
+        drawn = f", drawing at {2 * height}x{height}" if rows != height else ""
+        print(f"{args.image}: the model {share} a {width}x{rows} panorama{drawn}. {canvas.note}".strip(), flush=True)
     model = load_from_flags(choice, args)
     if unread := model.text.unread(instruction(args.task, args.prompt) if canvas else model.prompt(args.prompt)):
         print(f"T5 reads {model.text.length} tokens, so it misses the end of the prompt: {unread}")
@@ -68,11 +66,14 @@ def main(argv: list[str] | None = None) -> None:
     options = solver_options(args)
     options["guidance"] = model.guidance if args.guidance is None else args.guidance
     # Pictures get shared, so they record the last parts of paths only.
-    base, adapter = Path(choice.base.name).name, choice.adapter and choice.adapter.path.name
+    base, adapter = Path(choice.base.name).name, choice.adapter and choice.adapter.name
     recorded = {"prompt": args.prompt, "task": args.task, "base": base, "lora": adapter, **options}
     for index, seed in enumerate(range(args.seed, args.seed + args.count)):
         if canvas:
             image, depth = repaint(model, canvas, args.prompt, seed, **options, progress=True), None
+            if canvas.mask is None and keeps_size(canvas, args.prompt):
+                changed = changed_share(canvas.image, image)
+                print(f"The edit changed {changed:.0%} of it." + " Give --mask to keep the rest." * (changed > 0.5))
         else:
             pictures = model.generate(args.prompt, seed, **options, progress=True).cpu()
             image, depth = to_image(pictures[0]), pictures[1] if len(pictures) > 1 else None

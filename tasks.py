@@ -57,3 +57,9 @@ def repaint(model: Canvas360, canvas: Canvas, prompt: str = "", seed: int = 0, *
     result = Image.composite(patch, canvas.image, mask)
     result.info = {"icc_profile": canvas.image.info.get("icc_profile")}
     return result
+
+
+def changed_share(before: Image.Image, after: Image.Image) -> float:
+    """Of the pixels, by an even sample of them."""
+    a, b = (to_tensor(image.resize((256, 128), Image.Resampling.NEAREST)) for image in (before, after))
+    return float((a != b).any(0).float().mean())

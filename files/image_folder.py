@@ -18,9 +18,10 @@ from files.parquet import Embedded
 from files.pictures import read_panorama
 from files.rows import Row, good_rows
 from masks import cut_out, inpainting_mask, outpainting_mask, outside_view
-from prompts import instruction
+from prompts import TASKS, instruction
 from seeds import seed_for
 
+DRAWN_TASKS = ("inpaint", "outpaint")  # of a row that has none
 Pick = Callable[[list[Row]], list[Row]]
 
 
@@ -62,8 +63,8 @@ class FolderPanoramas(ImageFolder):
         if depth and (lacking := [row.file_name for row in self.rows if not row.depth_file_name]):
             raise InputError(
                 f"{folder}: {len(lacking)} of {len(self.rows)} panoramas have no depth (the first is {lacking[0]}). "
-                "Either add --no-depth to train on RGB alone, or estimate depth (the paper uses DAP) "
-                "and give each row of metadata.jsonl a depth_file_name and a scene, indoor or outdoor."
+                "Either add --no-depth to train on RGB alone, or give each row of metadata.jsonl a depth_file_name "
+                "and a scene, indoor or outdoor. `synthesize.py depth` estimates depth, or imports DAP's."
             )
         check_rows(folder, self.rows, self.pictures, f"stage 1, {depth=}, {depth_scale=}", self.faults)
 
@@ -94,8 +95,12 @@ class FolderPairs(ImageFolder):
     def identity(self) -> str:
         return self.fingerprint()
 
+    def lacking_tasks(self) -> list[str]:
+        taught = {task for row in self.rows for task in ([row.task] if row.task else DRAWN_TASKS)}
+        return [task for task in TASKS if task not in taught]
+
     def task(self, row: int, draw: int) -> str:
-        return self.row(row).task or ("inpaint", "outpaint")[draw % 2]
+        return self.row(row).task or DRAWN_TASKS[draw % 2]
 
     def caption(self, row: int, draw: int = 0) -> str:
         return instruction(self.task(row, draw), self.row(row).caption)

@@ -24,7 +24,11 @@ def add_solver_flags(add: Add) -> None:
     add("--seed", type=SEED, default=0, help="of the noise (default: %(default)s)")
     add("--height", type=HEIGHT, help="in pixels; the width is twice this (default: the adapter's, else the base's)")
     add("--steps", type=number(int, 1, 1000), default=STEPS, help="of the solver (default: %(default)s)")
-    add("--guidance", type=NOT_NEGATIVE, help="how closely to follow the prompt (default: the base's; 3 for flux-dev)")
+    add(
+        "--guidance",
+        type=NOT_NEGATIVE,
+        help="how closely to follow the prompt (default: 3; for nano, 4, and 1 in stage 2)",
+    )
     add("--negative-prompt", help="what to steer away from, with a second pass a step (default: none)")
 
 
@@ -46,6 +50,8 @@ def solver_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_from_flags(choice: Choice, args: argparse.Namespace) -> Canvas360:
     model = load_for_sampling(choice, args.height, args.padding, args.device, args.precision, args.memory)
+    if args.negative_prompt is not None and (model.guidance if args.guidance is None else args.guidance) == 1:
+        raise InputError("--negative-prompt does nothing at a guidance of 1. Give a higher --guidance, such as 2.")
     if args.compile:
         model.dit.compile_blocks()
     return model
@@ -56,7 +62,7 @@ def parse_flags(description: str | None, argv: list[str] | None) -> argparse.Nam
     add = parser.add_argument
     add(
         "--prompt",
-        help="what to draw, a style's name, or an edit; required, but to inpaint or outpaint (default: empty)",
+        help="what to draw, a style's name, or an edit; only inpaint and outpaint have a default, which is empty",
     )
     add("--count", type=COUNT, default=1, help="how many, from successive seeds (default: %(default)s)")
     add_solver_flags(add)

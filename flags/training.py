@@ -1,12 +1,15 @@
 """The flags of a command that trains an adapter, and the recipe that they make."""
 
 import argparse
+import shlex
+import sys
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from devices import DTYPES, pick_device
 from flags.common import COUNT, HEIGHT, NOT_NEGATIVE, POSITIVE, SEED, add_device_flags, make_parser, number
+from loaders.base import open_base
 from loading import Choice
 from padding import PADDINGS
 from recipe import Recipe
@@ -31,12 +34,14 @@ def parse_flags(description: str | None, stage: int, argv: list[str] | None) -> 
     add_device_flags(add)
 
     group = parser.add_argument_group(
-        "recipe", "The defaults shown are the paper's. nano has its own, in nano/weights/canvas360.json."
+        "recipe", "The defaults are the paper's, unless the base has its own, as nano does."
     )
+    nano = open_base("nano", stage).recipe
 
     def setting(flag: str, text: str, **options: Any) -> None:
-        default = getattr(Recipe, flag[2:].replace("-", "_"))
-        group.add_argument(flag, help=text + ("" if default is None else f" (default: {default})"), **options)
+        paper, own = (getattr(recipe, flag[2:].replace("-", "_")) for recipe in (Recipe(), nano))
+        default = f" (default: {paper}" + (")" if own == paper else f"; for nano, {own})")
+        group.add_argument(flag, help=text + ("" if paper is None else default), **options)
 
     switch = argparse.BooleanOptionalAction
     setting("--height", "in pixels; the width is twice this", type=HEIGHT)
@@ -48,15 +53,16 @@ def parse_flags(description: str | None, stage: int, argv: list[str] | None) -> 
     else:
         group.add_argument("--no-depth", action="store_true", help="accepted as in pretrain.py; stage 2 has no depth")
         setting("--context-offset", "T_c of Eq. 9", type=number(int, 1, 1000))
-    setting("--max-steps", f"the length of the run (default: {Recipe.epochs} epochs)", type=COUNT)
+    epochs = f"{Recipe.epochs} epochs; for nano, {nano.epochs}, and at least {nano.min_steps} steps"
+    setting("--max-steps", f"the length of the run (default: {epochs})", type=COUNT)
     setting("--batch-size", "samples a pass, on each rank", type=COUNT)
     setting("--grad-accum", "passes a step", type=COUNT)
     setting("--lr", "the learning rate", type=POSITIVE)
-    setting("--precision", "fp16 is the default on CUDA only, and fp32 elsewhere", choices=list(DTYPES))
+    setting("--precision", "without CUDA, a default of fp16 becomes fp32", choices=list(DTYPES))
     setting("--compile", "torch.compile each block: slower to start, faster to run", action=switch)
     setting("--seed", "of the order, augmentation, noise and the new LoRA", type=SEED)
     setting("--save-every", "steps between saves", type=COUNT)
-    return parser.parse_args(argv)
+    return parser.parse_args(argv, argparse.Namespace(given=shlex.join(sys.argv[1:] if argv is None else argv)))
 
 
 def make_recipe(choice: Choice, args: argparse.Namespace) -> Recipe:

@@ -33,6 +33,11 @@ class Adapter:
     base: str | None = None  # these two are None for a foreign LoRA
     layout: Layout | None = None
 
+    @property
+    def name(self) -> str:
+        """Short, as it goes into pictures that get shared. Every run's file has one name, so there it is the run's."""
+        return self.path.absolute().parent.name if self.path.name == "adapter.safetensors" else self.path.name
+
     def fingerprint(self) -> str:
         """Of the file's contents, so that it may be moved, but not changed, under a run that started from it."""
         with self.path.open("rb") as file:

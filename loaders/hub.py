@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 
-from errors import InputError
+from errors import InputError, some
 
 NANO = Path(__file__).parent.parent / "nano" / "weights"
 FLUX_DEV = "black-forest-labs/FLUX.1-dev"
@@ -44,6 +44,9 @@ def hub_errors(repo: str) -> Iterator[None]:
 
 
 def download(repo: str, patterns: list[str]) -> Path:
+    if repo.startswith("runs/"):  # it has a hub id's form, but is where the training commands write
+        found = some(sorted(f"runs/{path.parent.name}" for path in Path("runs").glob("*/adapter.safetensors")))
+        raise InputError(f"{repo}: no such run." + (f" There is {found}." if found else ""))
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo) or repo.endswith(".safetensors"):
         raise InputError(f"{repo}: no such file or folder, and it is not a hub id of the form owner/name")
     with hub_errors(repo):

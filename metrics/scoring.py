@@ -57,6 +57,7 @@ class Scoring:
         true = [Item(file, "", distances) for file in self.reference.files(self.task)]
         if min(len(own), len(true)) < 2:
             counts = f"{self.folder.path} has {len(own)} and {self.reference.path} has {len(true)}"
+            counts += f" of the task {self.task}" if self.task else ""
             raise InputError(f"{some(list(distances))} needs at least two pictures on each side; {counts}")
         return own, true
 

@@ -1,4 +1,4 @@
-"""Repeats the paper's ablations on nano: nine runs from one base, for each of three seeds. It resumes if stopped.
+"""Repeats the paper's ablations on nano: twelve runs from one base, for each of three seeds. It resumes if stopped.
 
 python -m scripts.ablate
 
@@ -23,7 +23,6 @@ from files.atomic import write_json
 from files.tensors import read_json
 from flags.common import COUNT, add_plain_flag, make_parser, number
 from loading import load_model
-from nano.judge import HEIGHT
 from nano.pairs import WorldPairs
 from nano.panoramas import WorldPanoramas
 from scripts.ablation.draw import draw_stage1, draw_stage2
@@ -36,21 +35,21 @@ SCENES = 1000
 
 
 @cache
-def world(stage: int, depth: bool) -> DataSet:
+def world(stage: int, depth: bool, height: int) -> DataSet:
     """Runs share a data set, and so its latents."""
-    return WorldPanoramas(SCENES, HEIGHT, depth) if stage == 1 else WorldPairs(SCENES, HEIGHT, COMPLETION)
+    return WorldPanoramas(SCENES, height, depth) if stage == 1 else WorldPairs(SCENES, height, COMPLETION)
 
 
 def train(args: argparse.Namespace, seed: int, name: str, out: Path) -> None:
     run = RUNS[name]
     steps, start = args.steps[run.stage - 1], out.with_name(run.start) if run.start else "none"
-    flags = (
-        f"{run.flags} --seed {seed} --max-steps {steps} --save-every {steps} --precision {args.precision} --device cpu"
-    )
-    command = [*flags.split(), "--lora", str(start), "--out", str(out), *([] if args.plain else ["--compile"])]
+    flags = f"{run.flags} --height {run.height} --seed {seed} --max-steps {steps} --save-every {steps} --device cpu"
+    flags += f" --precision {args.precision}" + ("" if args.plain else " --compile")
+    command = [*flags.split(), "--lora", str(start), "--out", str(out)]
+    data = world(run.stage, "--no-depth" not in run.flags, run.height)
     out.mkdir(parents=True, exist_ok=True)
     with (out / "output.txt").open("a") as log, redirect_stdout(log), redirect_stderr(log):
-        (pretrain if run.stage == 1 else finetune).main(command, world(run.stage, "--no-depth" not in run.flags))
+        (pretrain if run.stage == 1 else finetune).main(command, data)
 
 
 def draw(args: argparse.Namespace, seed: int, name: str, out: Path) -> None:

@@ -83,6 +83,8 @@ def test_the_script_runs_and_resumes(no_dino, monkeypatch):
     ablate.main(command)
 
     layouts = {path.parent.name: read_adapter(path).layout for path in Path("out").rglob("adapter.safetensors")}
+    for name in ("baseline", "copy", "velocity"):
+        assert layouts.pop(f"{name}-96") == replace(layouts[name], height=96) != layouts[name]
     assert {name: (layout.padding, layout.offsets, layout.stage) for name, layout in layouts.items()} == {
         "baseline": ("none", (0,), 1),
         "copy": ("copy", (0,), 1),

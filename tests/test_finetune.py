@@ -1,6 +1,7 @@
 """finetune.py, and the data sets that it reads."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,7 +21,7 @@ from loaders.adapters import read_adapter
 from model import Layout
 
 
-def test_stage_2_continues_stage_1_and_samples_with_no_other_flags(brisk, photos):
+def test_stage_2_continues_stage_1_and_samples_with_no_other_flags(brisk, photos, capsys):
     data, base = ["--data", str(photos), "--max-steps", "4"], brisk(previews=1)
     pretrain.main([*data, "--base", base, "--depth-scale", "0.001", "--height", "24", "--padding", "copy"])
     finetune.main([*data, "--lora", "runs/pretrain", "--lr", "1e-12", "--out", "still"])
@@ -31,21 +32,10 @@ def test_stage_2_continues_stage_1_and_samples_with_no_other_flags(brisk, photos
     assert read_adapter(Path("runs/finetune/adapter.safetensors")).layout == Layout(24, "copy", (0,), "", 2)
     assert Image.open("runs/finetune/previews/000004.png").size == (48, 3 * 24)
     sample.main(
-        [
-            "--lora",
-            "runs/finetune",
-            "--task",
-            "style",
-            "--image",
-            "photos/0.png",
-            "--prompt",
-            "ink",
-            "--steps",
-            "1",
-            "--out",
-            "a.png",
-        ]
+        shlex.split("--lora runs/finetune --task style --image photos/0.png --prompt ink --steps 1 --out a.png")
     )
+    said = capsys.readouterr().out
+    assert "from the adapter pretrain" in said and "No row teaches style or edit" in said
     assert Image.open("a.png").size == (48, 24)
 
     with pytest.raises(SystemExit, match="is a stage-2 adapter"):

@@ -13,6 +13,9 @@ from PIL import Image
 import sample
 from files.depth_files import read_depth
 from loaders.hub import NANO
+from nano.pairs import make_pair
+from nano.words import unknown_words
+from prompts import instruction
 
 PROMPT = "a room with red walls, a blue floor and a green ball"
 
@@ -104,6 +107,13 @@ def test_depth_is_in_metres_only_with_a_scene():
     assert 1.5 < read_depth(Path("b.depth.png"), 128, "indoor", None).median() < 4
 
 
+def test_nano_names_the_words_that_it_never_learnt(capsys):
+    quick("--prompt", "A cosy room with red walls and a sofa.")
+    assert "It never learnt: cosy, sofa." in capsys.readouterr().out
+    prompts = [instruction(*make_pair(seed, 32)[:2]) for seed in range(200)]
+    assert unknown_words(" ".join(prompts)) == []
+
+
 def test_a_prompt_that_is_too_long_is_reported(capsys):
     quick("--prompt", f"{PROMPT} {PROMPT} {PROMPT} by the sea")
     assert "by the sea" in capsys.readouterr().out
@@ -117,6 +127,8 @@ def test_a_prompt_that_is_too_long_is_reported(capsys):
         (["--out", "a.gif"], "a.gif"),
         (["--out", "file/a.png"], "can't write to file"),
         (["--lora", "nowhere"], "nowhere: no such file"),
+        (["--lora", "runs/pretrain"], "runs/pretrain: no such run"),
+        (["--negative-prompt", "a ball", "--guidance", "1"], "does nothing at a guidance of 1"),
         (["--lora", "file"], "file is not a whole safetensors"),
         (["--lora", "."], "holds 0 .safetensors"),
         (["--base", "."], "holds neither"),

@@ -119,12 +119,19 @@ def test_which_rows_are_generated(data, photos):
     with pytest.raises(SystemExit, match="did not write"):
         generate.main([*data, "--out", str(photos)])
     generate.main([*data, "--out", "two", "--split", "all", "--limit", "2"])
-    assert [row["source"] for row in rows_of("two")] == ["0.png", "1.png"]
+    assert len({row["source"] for row in rows_of("two")}) == 2
+    edit = rows_of(photos)[-1]
+    pairs = "".join(json.dumps(edit | {"caption": verb}) + "\n" for verb in ["Remove it", "Add it"] * 6)
+    (photos / "metadata.jsonl").write_text(pairs)
+    generate.main([*data, "--out", "half", "--stage", "2", "--limit", "6"])
+    assert {row["caption"] for row in rows_of("half")} == {"Remove it", "Add it"}
 
     (photos / "metadata.jsonl").write_text("".join(f'{{"file_name": "{i}.png", "caption": "a"}}\n' for i in range(3)))
     for seed in "01":
         generate.main([*data, "--out", seed, "--stage", "2", "--seed", seed])
     assert [row["task"] for row in rows_of("0")] == ["inpaint", "outpaint", "inpaint"]
+    generate.main([*data, "--out", "one", "--stage", "2", "--limit", "1"])
+    assert [row["task"] for row in rows_of("one")] == ["inpaint", "outpaint"]
     assert pictures_in("0/given") == pictures_in("1/given") and pictures_in("0/inpaint") != pictures_in("1/inpaint")
 
 

@@ -201,6 +201,13 @@ def test_an_edit_of_one_object_keeps_the_size_and_the_pixels_far_from_it():
     assert repaint(model, canvas, "Make it warmer").size == (128, 64)
 
 
+def test_an_edit_says_how_much_it_changed(capsys):
+    write_panorama("in.png", height=128)
+    run("--task", "edit", "--image", "in.png", "--prompt", "Add a ball", "--out", "a.png")
+    share = (np.asarray(Image.open("a.png")) != np.asarray(Image.open("in.png"))).any(-1).mean()
+    assert f"changed {share:.0%} of it. Give --mask" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -66,7 +66,9 @@ def test_earlier_work_is_never_overwritten(train, no_previews, photos):
     train("run", "--max-steps", 1, "--lr", 0.01)
     first = {name: tensor.clone() for name, tensor in weights("run").items()}
     train("run", "--max-steps", 1, "--lr", 0.01)
-    with pytest.raises(SystemExit, match="lr was 0.01, is now 0.5"):
+    with pytest.raises(
+        SystemExit, match="lr was 0.01, is now 0.5.*Repeat its command .*--out run --max-steps 1 --lr 0.01"
+    ):
         train("run", "--max-steps", 1, "--lr", 0.5)
 
     train("next", "--max-steps", 1, "--lora", "run")  # starts where the other ended

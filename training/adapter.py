@@ -10,6 +10,7 @@ from torch import Tensor
 from data import Batch, Batches, DataSet
 from devices import pick_device, ranks, say
 from errors import InputError
+from files.image_folder import FolderPairs
 from files.pictures import save_sheet
 from loaders.adapters import write_adapter
 from loading import Choice, load_for_training
@@ -33,8 +34,11 @@ def train_adapter(
 ) -> None:
     base, start = choice.base.name, choice.adapter.fingerprint() if choice.adapter else "none"
     sources = {"stage": layout.stage, "base": base, "lora": start, "data": data.identity(), "ranks": ranks()}
-    run, steps = RunFolder(args.out, sources | asdict(recipe)), recipe.steps(len(data), ranks())
-    say(f"Stage {layout.stage} of {base} on {args.data or 'its world'}: {steps} steps, saved in {args.out}")
+    run, steps = RunFolder(args.out, sources | asdict(recipe), args.given), recipe.steps(len(data), ranks())
+    origin = f", from the adapter {choice.adapter.name}," if choice.adapter else ""
+    say(f"Stage {layout.stage} of {base}{origin} on {args.data or 'its world'}: {steps} steps, saved in {args.out}")
+    if isinstance(data, FolderPairs) and (lacking := data.lacking_tasks()):
+        say(f"No row teaches {' or '.join(lacking)}. synthesize.py makes such rows.")
     model = load_for_training(choice, layout, recipe, pick_device(args.device), args.memory)
     batches = Batches(data, model, recipe)
 
@@ -56,4 +60,7 @@ def train_adapter(
 
     trainer = Trainer(model.dit, lambda numbers: training_step(model, batches[numbers], recipe), recipe, run)
     trainer.train(steps, publish, preview)
-    say(f"Sample from it with --lora {args.out}")
+    say(
+        f"Sample from it with --lora {args.out} "
+        + ("--prompt TEXT" if layout.stage == 1 else "--task TASK --image FILE")
+    )

@@ -17,9 +17,9 @@ FORMAT_VERSION = 1
 
 
 class RunFolder:
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, path: Path, settings: dict[str, Any], flags: str = "") -> None:
         """Refuses a folder that holds something else, or another run's state. Writes nothing yet."""
-        self.path = path
+        self.path, self.flags = path, flags  # as they were typed, to remind the user
         self.settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
         self.settings_file, self.state_file, self.log_file = path / "run.json", path / "state.pt", path / "log.jsonl"
         if self.state_file.exists():
@@ -35,9 +35,10 @@ class RunFolder:
             if key not in FREE_TO_CHANGE and before.get(key, value) != value
         ]
         if changes:
+            flags = f" ({before['flags']})" if before.get("flags") else ""
             raise InputError(
-                f"{self.path} holds a run with other settings ({'; '.join(changes)}). Repeat its command to resume "
-                f"it, or choose another --out (with --lora {self.path} to start from its adapter)."
+                f"{self.path} holds a run with other settings ({'; '.join(changes)}). Repeat its command{flags} to "
+                f"resume it, or choose another --out (with --lora {self.path} to start from its adapter)."
             )
 
     def resume(self) -> dict[str, Any] | None:
@@ -52,7 +53,7 @@ class RunFolder:
         if len(set(from_all_ranks([json.dumps([state and state["step"], self.settings])]))) > 1:
             raise InputError(f"the nodes differ in their flags, their data or {self.path}, which they must share")
         if rank() == 0:
-            write_json(self.settings_file, self.settings)
+            write_json(self.settings_file, self.settings | {"flags": self.flags})
             with self.log_file.open("ab") as log:
                 log.truncate(min(state["log_bytes"], log.tell()) if state else 0)
         return state

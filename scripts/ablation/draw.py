@@ -19,7 +19,7 @@ from nano.unseen import plain_rooms, telling_camera
 from nano.world import describe
 from padding import merge_ghosts
 from prompts import instruction
-from scripts.ablation.plan import COMPLETION, MORE_SAMPLERS, Sampler
+from scripts.ablation.plan import COMPLETION, MORE_SAMPLERS, NEW_HEIGHT, Sampler
 from seeds import generator_for
 
 BATCH = 10
@@ -59,7 +59,9 @@ def save_all(pictures: Tensor, folder: Path) -> None:
 @torch.no_grad()
 def draw_stage1(model: Canvas360, name: str, seed: int, count: int, out: Path) -> None:
     prompts, trained = [describe(room) for room in plain_rooms(count).values()], model.layout
-    for way, sampler in ({"as-trained": Sampler()} | MORE_SAMPLERS.get(name, {})).items():
+    for way, sampler in (
+        {"as-trained": Sampler()} | MORE_SAMPLERS.get(name.removesuffix(f"-{NEW_HEIGHT}"), {})
+    ).items():
         model.layout = replace(trained, padding=sampler.padding or trained.padding)
         latents = denoise(model, prompts, seed, sampler, None)
         save_all(model.decode(latents[:, 0]), out / way)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from depth import picture_to_depth
 from devices import autocast
-from files.pictures import read_panorama
+from files.pictures import open_image
+from images import resize_panorama, to_image, to_tensor
 from metrics.moments import Moments, frechet
 from metrics.networks import Networks
 from metrics.psnr import psnr
@@ -49,12 +50,12 @@ def is_grey(pictures: Tensor) -> Tensor:
 
 def measure_rooms(rgb: Tensor, depth: Tensor | None, dtype: torch.dtype) -> Figures:
     """Geometry is read only from the samples whose pictures are of the right kinds."""
+    seams = {"seam": seam_ratio(rgb), "lrce": float(lrce(rgb))}
+    rgb = torch.stack([to_tensor(resize_panorama(to_image(picture), HEIGHT)) for picture in rgb])  # for the judge
     rooms, grey = list(plain_rooms(len(rgb)).values()), is_grey(rgb)
     seen = [find_thing(picture, room.things[0].colour) for picture, room in zip(rgb, rooms, strict=True)]
     brightness, true_brightness = ((x + 1).mean((1, 2, 3)) for x in (rgb, true_pictures(rooms)[:, 0]))
-    found = {
-        "seam": seam_ratio(rgb),
-        "lrce": float(lrce(rgb)),
+    found = seams | {
         "fd_dino": frechet(dino(rgb, dtype), reference(dtype)),
         "colours": mean([room_colours(x) == colours_of(room) for x, room in zip(rgb, rooms, strict=True)]),
         "thing": mean([bool(x and x.shape == room.things[0].shape) for x, room in zip(seen, rooms, strict=True)]),
@@ -89,7 +90,7 @@ def measure_completions(task: str, pictures: Tensor, dtype: torch.dtype) -> Figu
 
 
 def read_all(folder: Path, count: int) -> Tensor:
-    return torch.stack([read_panorama(folder / f"{index:03}.png", HEIGHT) for index in range(count)])
+    return torch.stack([to_tensor(open_image(folder / f"{index:03}.png")) for index in range(count)])
 
 
 @torch.no_grad()

@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+from nano.judge import HEIGHT
+
+# nano's base has learnt where a panorama of its own size wraps. At this one it has to find out, as FLUX does.
+NEW_HEIGHT = 96
+
 
 class Sampler(NamedTuple):
     padding: str | None = None  # None: as trained
@@ -13,13 +18,17 @@ class Run(NamedTuple):
     stage: int
     flags: str  # of pretrain.py or finetune.py
     start: str | None = None  # the run whose adapter it continues
+    height: int = HEIGHT
 
 
-RUNS = {
-    # Padding (Figure 10), without depth, as in Table 7
+PADDING_RUNS = {  # Figure 10. They have no depth, as in Table 7
     "baseline": Run(1, "--padding none --no-depth"),
     "copy": Run(1, "--padding copy --no-depth"),
     "velocity": Run(1, "--padding velocity --no-depth"),
+}
+RUNS = {
+    **{f"{name}-{NEW_HEIGHT}": run._replace(height=NEW_HEIGHT) for name, run in PADDING_RUNS.items()},
+    **PADDING_RUNS,
     # Table 7's ladder, from the baseline
     "depth": Run(1, "--padding none --depth-offset 0 --sim-weight 0"),
     "offset": Run(1, "--padding none --sim-weight 0"),
@@ -31,7 +40,7 @@ RUNS = {
 }
 COMPLETION = {"inpaint": 1, "outpaint": 1}  # stage 2's tasks: those of Figure 9
 
-# Every stage-1 run is sampled as trained. These are sampled in more ways.
+# Every stage-1 run is sampled as trained. These are sampled in more ways, at both heights.
 MORE_SAMPLERS = {
     "baseline": {"turned": Sampler(turn=True), "ghosts-added": Sampler("velocity")},
     "velocity": {"ghosts-dropped": Sampler(average_ghosts=False), "turned": Sampler(turn=True)},
