@@ -100,9 +100,10 @@ class Scoring:
                 network: Any = metric.network and getattr(networks, metric.network)
                 try:
                     rows = torch.as_tensor(metric.measure(network, sample))
-                    assert rows.isfinite().all()
-                except AssertionError as error:  # pyiqa's too
-                    raise InputError(f"{name} has no value for {file}. Is it all one colour?") from error
+                except AssertionError:  # pyiqa's way to say so
+                    rows = torch.tensor(torch.nan)
+                if not rows.isfinite().all():
+                    raise InputError(f"{name} has no value for {file}. Is it all one colour?")
                 found[name].add(rows if rows.ndim == 2 else rows.view(1, -1))
         return found
 
