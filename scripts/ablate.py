@@ -1,4 +1,4 @@
-"""Repeats the paper's ablations on nano: twelve runs from one base, for each of three seeds. It resumes if stopped.
+"""Repeats the paper's ablations on nano: ten runs from one base, for each of three seeds. It resumes if stopped.
 
 python -m scripts.ablate
 
@@ -31,7 +31,7 @@ from scripts.ablation.plan import COMPLETION, RUNS
 from scripts.ablation.report import Results, draw_pictures, tables
 from scripts.sampling_pool import for_each
 
-SCENES = 1000
+SCENES, BATCH = 1000, 8
 
 
 @cache
@@ -44,7 +44,7 @@ def train(args: argparse.Namespace, seed: int, name: str, out: Path) -> None:
     run = RUNS[name]
     steps, start = args.steps[run.stage - 1], out.with_name(run.start) if run.start else "none"
     flags = f"{run.flags} --height {run.height} --seed {seed} --max-steps {steps} --save-every {steps} --device cpu"
-    flags += f" --precision {args.precision}" + ("" if args.plain else " --compile")
+    flags += f" --batch-size {BATCH} --precision {args.precision}" + ("" if args.plain else " --compile")
     command = [*flags.split(), "--lora", str(start), "--out", str(out)]
     data = world(run.stage, "--no-depth" not in run.flags, run.height)
     out.mkdir(parents=True, exist_ok=True)
@@ -83,8 +83,8 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--out", type=Path, default=Path("runs/ablations"), help="for the runs and the report (default: %(default)s)")
     add("--seeds", type=COUNT, default=3, help="how many (default: %(default)s)")
-    add("--steps", type=COUNT, nargs=2, default=[400, 600], metavar="N", help="of each stage (default: 400 600)")
-    add("--count", type=number(int, 2), default=100, help="samples behind each figure (default: %(default)s)")
+    add("--steps", type=COUNT, nargs=2, default=[300, 400], metavar="N", help="of each stage (default: 300 400)")
+    add("--count", type=number(int, 2), default=80, help="samples behind each figure (default: %(default)s)")
     add_plain_flag(add)
     args = parser.parse_args(argv)
     args.precision = "fp32" if args.plain else "bf16"

@@ -12,7 +12,7 @@ from depth import picture_to_depth
 from flux_dit import unpack
 from loaders.adapters import read_adapter
 from loading import load_model
-from model import Layout
+from model import STEPS, Layout
 from nano.floor_line import bend, depth_gap
 from nano.unseen import plain_rooms, true_pictures
 from scripts import ablate
@@ -57,7 +57,7 @@ def test_without_an_offset_nothing_tells_rgb_from_depth():
 
 def test_the_ablations_sampler_is_sample_pys(monkeypatch):
     model = load_model(height=32)
-    latents = draw.denoise(model, ["a lawn", "a room"], 7, Sampler(), None)
+    latents = draw.denoise(model, ["a lawn", "a room"], 7, Sampler(), STEPS)
     noise = model.noise(generator_for(7, "ablation", 1))
     monkeypatch.setattr(model, "noise", lambda _: noise)
     assert torch.allclose(model.decode(latents[1]), model.generate("a room"), atol=0.01)
@@ -65,7 +65,7 @@ def test_the_ablations_sampler_is_sample_pys(monkeypatch):
     # A velocity that is the same at every yaw gives the same picture, turned or not.
     model.layout = Layout(32, "none", (0, 1))
     monkeypatch.setattr(model, "velocity", lambda x, *_: x.roll(1, -2).sin())
-    plain, turned = (draw.denoise(model, ["a"], 0, Sampler(turn=turn), None) for turn in (False, True))
+    plain, turned = (draw.denoise(model, ["a"], 0, Sampler(turn=turn), STEPS) for turn in (False, True))
     assert torch.allclose(plain, turned) and F.mse_loss(plain[0], unpack(noise)) > 0.1
 
 
@@ -76,19 +76,20 @@ def test_a_cell_has_the_mean_and_the_range():
 
 def test_the_script_runs_and_resumes(no_dino, monkeypatch):
     monkeypatch.setattr(ablate, "for_each", lambda work, jobs: list(map(work, jobs)))
-    monkeypatch.setattr(draw, "STEPS", 1)
-    small = {"batch_size": 1, "val_samples": 1, "previews": 0, "rank": 2}
+    for module, name in ((draw, "STEPS"), (draw, "FEW_STEPS"), (ablate, "BATCH")):
+        monkeypatch.setattr(module, name, 1)
+    small = {"val_samples": 1, "previews": 0, "rank": 2}
     monkeypatch.setattr("loaders.base.read_json", lambda path, read=ablate.read_json: shrunk(read(path), small))
     command = ["--out", "out", "--seeds", "1", "--steps", "1", "1", "--count", "2", "--plain"]
     ablate.main(command)
 
     layouts = {path.parent.name: read_adapter(path).layout for path in Path("out").rglob("adapter.safetensors")}
-    for name in ("baseline", "copy", "velocity"):
-        assert layouts.pop(f"{name}-96") == replace(layouts[name], height=96) != layouts[name]
+    assert {name for name, layout in layouts.items() if layout.height == 96} == {"none", "copy", "velocity"}
     assert {name: (layout.padding, layout.offsets, layout.stage) for name, layout in layouts.items()} == {
-        "baseline": ("none", (0,), 1),
+        "none": ("none", (0,), 1),
         "copy": ("copy", (0,), 1),
         "velocity": ("velocity", (0,), 1),
+        "baseline": ("none", (0,), 1),
         "depth": ("none", (0, 0), 1),
         "offset": ("none", (0, 1), 1),
         "sim": ("none", (0, 1), 1),

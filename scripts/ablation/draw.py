@@ -19,10 +19,11 @@ from nano.unseen import plain_rooms, telling_camera
 from nano.world import describe
 from padding import merge_ghosts
 from prompts import instruction
-from scripts.ablation.plan import COMPLETION, MORE_SAMPLERS, NEW_HEIGHT, Sampler
+from scripts.ablation.plan import COMPLETION, MORE_SAMPLERS, NEW_HEIGHT, RUNS, Sampler
 from seeds import generator_for
 
 BATCH = 10
+FEW_STEPS = STEPS // 2  # of the solver. The padding runs, which decide how we sample, take all
 
 
 def completions(task: str, count: int) -> list[Pair]:
@@ -33,7 +34,9 @@ def completions(task: str, count: int) -> list[Pair]:
     return [Pair(task, "a room", room, room, outside_view(HEIGHT, telling_camera(room, rng))) for room, rng in rooms]
 
 
-def denoise(model: Canvas360, prompts: list[str], seed: int, sampler: Sampler, contexts: Tensor | None) -> Tensor:
+def denoise(
+    model: Canvas360, prompts: list[str], seed: int, sampler: Sampler, steps: int, contexts: Tensor | None = None
+) -> Tensor:
     """`Canvas360.generate` in batches, with the sampler's switches. Returns latents [N, M, C, h, w]."""
     padding, rng, found = model.layout.padding, random.Random(seed), []
     noise = torch.stack([model.noise(generator_for(seed, "ablation", index)) for index in range(len(prompts))])
@@ -47,7 +50,7 @@ def denoise(model: Canvas360, prompts: list[str], seed: int, sampler: Sampler, c
     for first in range(0, len(prompts), BATCH):
         batch = slice(first, first + BATCH)
         guided = model.guided(prompts[batch], model.guidance, context=None if contexts is None else contexts[batch])
-        found.append(solve(velocity, noise[batch], model.schedule.times(STEPS, height * width)))
+        found.append(solve(velocity, noise[batch], model.schedule.times(steps, height * width)))
     return unpack(torch.cat(found))
 
 
@@ -59,11 +62,9 @@ def save_all(pictures: Tensor, folder: Path) -> None:
 @torch.no_grad()
 def draw_stage1(model: Canvas360, name: str, seed: int, count: int, out: Path) -> None:
     prompts, trained = [describe(room) for room in plain_rooms(count).values()], model.layout
-    for way, sampler in (
-        {"as-trained": Sampler()} | MORE_SAMPLERS.get(name.removesuffix(f"-{NEW_HEIGHT}"), {})
-    ).items():
+    for way, sampler in ({"as-trained": Sampler()} | MORE_SAMPLERS.get(name, {})).items():
         model.layout = replace(trained, padding=sampler.padding or trained.padding)
-        latents = denoise(model, prompts, seed, sampler, None)
+        latents = denoise(model, prompts, seed, sampler, STEPS if RUNS[name].height == NEW_HEIGHT else FEW_STEPS)
         save_all(model.decode(latents[:, 0]), out / way)
         if len(trained.offsets) == 2:
             save_all(model.decode(latents[:, 1]), out / f"{way}-depth")
@@ -77,5 +78,6 @@ def draw_stage2(model: Canvas360, seed: int, count: int, out: Path) -> None:
     for task in COMPLETION:
         pairs = completions(task, count)
         contexts = pack(model.encode(torch.stack([render_pair(pair, HEIGHT)[1] for pair in pairs])))[:, None]
-        latents = denoise(model, [instruction(task, pair.words) for pair in pairs], seed, Sampler(), contexts)
+        prompts = [instruction(task, pair.words) for pair in pairs]
+        latents = denoise(model, prompts, seed, Sampler(), FEW_STEPS, contexts)
         save_all(model.decode(latents[:, 0]), out / task)

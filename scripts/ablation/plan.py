@@ -21,15 +21,13 @@ class Run(NamedTuple):
     height: int = HEIGHT
 
 
-PADDING_RUNS = {  # Figure 10. They have no depth, as in Table 7
-    "baseline": Run(1, "--padding none --no-depth"),
-    "copy": Run(1, "--padding copy --no-depth"),
-    "velocity": Run(1, "--padding velocity --no-depth"),
-}
 RUNS = {
-    **{f"{name}-{NEW_HEIGHT}": run._replace(height=NEW_HEIGHT) for name, run in PADDING_RUNS.items()},
-    **PADDING_RUNS,
-    # Table 7's ladder, from the baseline
+    # Figure 10. They have no depth, as in Table 7
+    "none": Run(1, "--padding none --no-depth", height=NEW_HEIGHT),
+    "copy": Run(1, "--padding copy --no-depth", height=NEW_HEIGHT),
+    "velocity": Run(1, "--padding velocity --no-depth", height=NEW_HEIGHT),
+    # Table 7's ladder
+    "baseline": Run(1, "--padding none --no-depth"),
     "depth": Run(1, "--padding none --depth-offset 0 --sim-weight 0"),
     "offset": Run(1, "--padding none --sim-weight 0"),
     "sim": Run(1, "--padding none"),
@@ -40,8 +38,8 @@ RUNS = {
 }
 COMPLETION = {"inpaint": 1, "outpaint": 1}  # stage 2's tasks: those of Figure 9
 
-# Every stage-1 run is sampled as trained. These are sampled in more ways, at both heights.
+# Every stage-1 run is sampled as trained. These are sampled in more ways.
 MORE_SAMPLERS = {
-    "baseline": {"turned": Sampler(turn=True), "ghosts-added": Sampler("velocity")},
+    "none": {"turned": Sampler(turn=True), "ghosts-added": Sampler("velocity")},
     "velocity": {"ghosts-dropped": Sampler(average_ghosts=False), "turned": Sampler(turn=True)},
 }

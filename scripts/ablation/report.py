@@ -9,7 +9,7 @@ from nano.judge import HEIGHT
 from nano.pairs import render_pair
 from scripts.ablation.draw import completions
 from scripts.ablation.measure import Figures
-from scripts.ablation.plan import COMPLETION, NEW_HEIGHT
+from scripts.ablation.plan import COMPLETION
 from scripts.grid import Cell, save_grid
 
 Results = dict[str, list[Figures]]  # "run/folder" -> each seed's
@@ -29,22 +29,15 @@ COLUMNS = {  # a figure's heading, and its format
     "hole_db": ("Hole, dB", ".1f"),
     "kept_db": ("Kept part, dB", ".1f"),
 }
-
-
-def paddings(suffix: str = "") -> dict[str, str]:
-    sources = {
-        "none": "baseline/as-trained",
-        "copy": "copy/as-trained",
-        "velocity": "velocity/as-trained",
-        "velocity, ghosts dropped": "velocity/ghosts-dropped",
-        "velocity, turned": "velocity/turned",
-        "none, turned": "baseline/turned",
-        "none, ghosts added": "baseline/ghosts-added",
-    }
-    return {label: source.replace("/", f"{suffix}/") for label, source in sources.items()}
-
-
-PADDING, NEW_PADDING = paddings(), paddings(f"-{NEW_HEIGHT}")
+PADDING = {
+    "none": "none/as-trained",
+    "copy": "copy/as-trained",
+    "velocity": "velocity/as-trained",
+    "velocity, ghosts dropped": "velocity/ghosts-dropped",
+    "velocity, turned": "velocity/turned",
+    "none, turned": "none/turned",
+    "none, ghosts added": "none/ghosts-added",
+}
 DEPTH = {
     "+ depth": "depth/as-trained",
     "+ offset": "offset/as-trained",
@@ -56,9 +49,8 @@ STARTS = {
 }
 TRUE = {"true scenes": "control/true"}
 TABLES = {
-    "Padding at the base's size": (PADDING | TRUE, "seam stock_seam lrce fd_dino thing bend"),
-    "Padding at a new size": (NEW_PADDING, "seam stock_seam lrce fd_dino thing bend"),
-    "The ladder's RGB": ({"baseline": PADDING["none"]} | DEPTH | TRUE, "dark colours thing bend fd_dino"),
+    "Padding": (PADDING, "seam stock_seam lrce fd_dino thing bend"),
+    "The ladder's RGB": ({"baseline": "baseline/as-trained"} | DEPTH | TRUE, "dark colours thing bend fd_dino seam"),
     "The ladder's depth": (
         DEPTH | TRUE | {"the same, depth turned 45°": "control/turned"},
         "swapped alike depth_gap thing_in_depth",
@@ -95,8 +87,8 @@ def draw_pictures(out: Path, count: int) -> None:
         folder = out / "seed0" / source.replace("/", "/samples/")
         return [("" if i else label, read_panorama(folder / f"{i:03}.png", HEIGHT).roll(turn, -1)) for i in shown]
 
-    seams = {"none, stock VAE": f"{NEW_PADDING['none']}-stock-vae"}
-    seams |= {label: NEW_PADDING[label] for label in ("none", "copy", "velocity", "none, turned")}
+    seams = {"none, stock VAE": f"{PADDING['none']}-stock-vae"}
+    seams |= {label: PADDING[label] for label in ("none", "copy", "velocity", "none, turned")}
     save_grid([row(label, source, HEIGHT) for label, source in seams.items()], out / "seams.png")
     ladder = list(DEPTH.items())[:3]
     both = [
