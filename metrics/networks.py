@@ -38,7 +38,7 @@ def loading(packages: str, way: str) -> Iterator[None]:
         with redirect_stdout(sys.stderr), patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
             yield
     except ImportError as error:
-        raise InputError(f"a package is missing. Run: pip install {packages}") from error
+        raise InputError(f"a package is missing ({error}). Run: pip install {packages}") from error
     except pickle.UnpicklingError as error:
         raise InputError(f"the file of weights holds more than tensors, so it is not read. {way}") from error
     except (OSError, EOFError, KeyError, RuntimeError, ValueError) as error:
@@ -131,7 +131,7 @@ class Networks:
         return lambda a, b: model(a.to(self.device), b.to(self.device))
 
     def from_pyiqa(self, name: str, way: str) -> Network:
-        with loading("pyiqa (its licence is non-commercial)", way):
+        with loading("pyiqa icecream (pyiqa's licence is non-commercial)", way):
             from pyiqa import create_metric
 
             model = create_metric(name, device=self.device)

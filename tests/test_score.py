@@ -169,7 +169,7 @@ def test_references_pair_by_name_in_any_format_and_orientation(capsys):
         ("empty", "empty holds no pictures"),
         ("a --reference a --metrics psnr,faed,is", r"(?s)faed: .*--faed.*is: .*--places365.*--metrics psnr$"),
         ("a --reference a --metrics faed --faed a/0.png", "faed: .*Give --faed"),
-        ("a --reference a --metrics fid,fid_equ", "fid, fid_equ: .*pip install torch-fidelity"),
+        ("a --reference a --metrics fid,fid_equ", "fid, fid_equ: .*torch_fidelity.*pip install torch-fidelity"),
     ],
 )
 def test_bad_input_is_refused_before_any_score(flags, message, capsys, monkeypatch):
