@@ -7,7 +7,6 @@ A batch is a function of the seed and its samples' numbers, and of nothing else.
 """
 
 import random
-import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
@@ -20,11 +19,10 @@ from devices import ranks
 from flow import shift_time
 from flux_dit import pack
 from model import Canvas360
+from prompts import NAMES_A_SIDE
 from recipe import Recipe
 from seeds import generator_for, seed_for
 
-# Turning or mirroring the panorama would make such a caption false.
-NAMES_A_SIDE = re.compile(r"\b(left|right|ahead|behind|front|centre|center)\b", re.IGNORECASE)
 Latents = dict[tuple[int, bool], Tensor]  # by row, and whether it is mirrored
 
 

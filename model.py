@@ -11,6 +11,7 @@ images follow one another, each row between its two ghosts. The DiT puts the tex
 Read `velocity` first: training needs nothing else.
 """
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,8 +23,10 @@ from errors import InputError
 from flow import Schedule, Velocity, solve
 from flux_dit import FluxDiT, pack, unpack
 from padding import add_ghosts, column_ids, merge_ghosts
+from prompts import NAMES_A_SIDE
 from rope import image_ids
 from text import Text, TextEncoders
+from turning import turned
 from vae import VAE
 
 STEPS = 28  # of the solver (Appendix C)
@@ -90,7 +93,8 @@ class Canvas360(nn.Module):
         steps: int = STEPS,
         guidance: float | None = None,
         negative: str | None = None,
-        wrap_vae: bool | None = None,
+        wrap_vae: bool = True,
+        turn: bool = True,
         progress: bool = False,
         context: Tensor | None = None,
     ) -> Tensor:
@@ -100,16 +104,19 @@ class Canvas360(nn.Module):
         """
         if (context is None) != (self.layout.stage == 1):
             raise InputError("a stage-2 adapter needs a picture to start from, and no other adapter takes one")
-        padding = self.layout.padding
         given = None if context is None else pack(self.encode(context[None]))[None]
-        v = self.guided([caption], self.guidance if guidance is None else guidance, negative, given)
+        padded = self.guided([caption], self.guidance if guidance is None else guidance, negative, given)
+
+        def v(x: Tensor, t: Tensor) -> Tensor:
+            return merge_ghosts(padded(x, t), self.layout.padding)
 
         x1 = self.noise(torch.Generator().manual_seed(seed))[None]
         times = self.schedule.times(steps, tokens=x1.shape[2] * x1.shape[3])  # of one image, without ghosts
-        x0 = solve(lambda x, t: merge_ghosts(v(x, t), padding), x1, times, progress)
+        may_turn = turn and context is None and not NAMES_A_SIDE.search(caption)  # those two fix the yaw
+        x0 = solve(turned(v, random.Random(seed)) if may_turn else v, x1, times, progress)
         if not x0.isfinite().all():
             raise InputError("the model's output is not finite. Try --precision bf16 or fp32, or a lower --guidance.")
-        return self.decode(unpack(x0[0]), padding != "none" if wrap_vae is None else wrap_vae)
+        return self.decode(unpack(x0[0]), wrap_vae)
 
     def noise(self, generator: torch.Generator) -> Tensor:
         """[M, H, W, D], drawn as diffusers draws it: on the CPU, in the latents' shape, RGB first."""

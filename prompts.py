@@ -1,7 +1,11 @@
 """The four tasks of stage 2, and how each is worded. The model tells them apart by these words alone."""
 
+import re
+
 TASKS = ("style", "inpaint", "outpaint", "edit")
 PANORAMA = "This is a panorama."
+# Turning or mirroring the panorama would make such a caption false.
+NAMES_A_SIDE = re.compile(r"\b(left|right|ahead|behind|front|centre|center)\b", re.IGNORECASE)
 
 
 def is_local(task: str, words: str) -> bool:

@@ -37,15 +37,24 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--base", help="nano, flux-dev, a path or a hub id (default: the base of --lora, else nano)")
     add("--lora", help="a run folder, a file, a hub id or none (default: nano's own for nano, else none)")
     add("--padding", choices=PADDINGS, help="the ghost columns (default: the adapter's, else velocity)")
-    add("--wrap-vae", action=argparse.BooleanOptionalAction, help="decode across the seam (default: if padded)")
+    switch = argparse.BooleanOptionalAction
+    add("--wrap-vae", action=switch, help="decode across the seam (default: unless you give --padding none)")
+    text = "move the seam at each step, in stage 1, if the prompt names no side"
+    add("--turn", action=switch, help=f"{text} (default: unless you give --padding none or copy)")
     add_device_flags(add)
     add("--compile", action="store_true", help="torch.compile each block: slower to start, faster to run")
     add("--precision", choices=list(DTYPES), help="of the DiT (default: fp32 on a CPU, else bf16 where it is fast)")
 
 
 def solver_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Keywords of `Canvas360.generate`."""
-    return {"steps": args.steps, "guidance": args.guidance, "negative": args.negative_prompt, "wrap_vae": args.wrap_vae}
+    """Keywords of `Canvas360.generate`. --padding none asks for stock FLUX, and copy for DiT360's sampler."""
+    return {
+        "steps": args.steps,
+        "guidance": args.guidance,
+        "negative": args.negative_prompt,
+        "wrap_vae": args.padding != "none" if args.wrap_vae is None else args.wrap_vae,
+        "turn": args.padding not in ("none", "copy") if args.turn is None else args.turn,
+    }
 
 
 def load_from_flags(choice: Choice, args: argparse.Namespace) -> Canvas360:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from data import NAMES_A_SIDE
 from masks import outside_view, random_camera
+from prompts import NAMES_A_SIDE
 from synthesis.source import Fields, Source
 
 

@@ -60,7 +60,7 @@ def test_the_ablations_sampler_is_sample_pys(monkeypatch):
     latents = draw.denoise(model, ["a lawn", "a room"], 7, Sampler(), STEPS)
     noise = model.noise(generator_for(7, "ablation", 1))
     monkeypatch.setattr(model, "noise", lambda _: noise)
-    assert torch.allclose(model.decode(latents[1]), model.generate("a room"), atol=0.01)
+    assert torch.allclose(model.decode(latents[1]), model.generate("a room", turn=False), atol=0.01)
 
     # A velocity that is the same at every yaw gives the same picture, turned or not.
     model.layout = Layout(32, "none", (0, 1))

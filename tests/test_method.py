@@ -93,7 +93,7 @@ def test_stage2_samples_as_kontext_does(flux, model):
     options = {"height": 16, "width": 32, "max_area": 16 * 32, "_auto_resize": False, "max_sequence_length": 12}
     options |= {"num_inference_steps": 3, "guidance_scale": 3.0, "generator": torch.Generator().manual_seed(2)}
     theirs = FluxKontextPipeline.from_pretrained(flux)(context[None] / 2 + 0.5, "a", output_type="pt", **options)
-    assert relative_error(model.generate("a", 2, 3, context=context), theirs.images * 2 - 1) < 1e-4
+    assert relative_error(model.generate("a", 2, 3, wrap_vae=False, context=context), theirs.images * 2 - 1) < 1e-4
 
 
 def test_similarity_is_per_sample_and_blind_to_sign_and_size():
@@ -121,7 +121,7 @@ def test_copy_padding_samples_as_dit360_does(flux, model):
     for t, t_next in zip(times[:-1], times[1:], strict=True):
         x = x + (t_next - t) * call_theirs(dit, x, ids, t[None], torch.tensor([3.0]), *text)
     latents = torch.pixel_shuffle(x.view(1, H, W + 2, -1)[:, :, 1:-1].permute(0, 3, 1, 2), 2)
-    assert relative_error(model.generate("a", seed=4, steps=3), model.vae.decode(latents).clamp(-1, 1)) < 1e-4
+    assert relative_error(model.generate("a", 4, 3, turn=False), model.vae.decode(latents).clamp(-1, 1)) < 1e-4
 
 
 def test_generation_turns_with_its_noise(model, monkeypatch):
@@ -134,6 +134,24 @@ def test_generation_turns_with_its_noise(model, monkeypatch):
         monkeypatch.setattr(model, "noise", lambda _, turn=turn: noise.roll(turn, 2))
         pictures.append(model.generate("a", steps=2))
     assert relative_error(pictures[1], pictures[0].roll(8, -1)) < 1e-4
+
+
+def test_turning_moves_the_seam_unless_something_fixes_the_yaw(model, monkeypatch):
+    """A velocity of 1 in the first column alone: each step leaves its length in whichever column was first."""
+
+    def marks(caption, **options):
+        return -model.generate(caption, steps=12, **options)[0, 0, 0, ::2]
+
+    monkeypatch.setattr(model, "velocity", lambda x, *_: (torch.arange(W) == 0)[:, None].expand_as(x).float())
+    monkeypatch.setattr(model, "noise", lambda _: torch.zeros(1, H, W, 16))
+    monkeypatch.setattr(model, "decode", lambda latents, _: latents)
+    model.layout, unturned = Layout(16, "none"), pytest.approx([1, 0, 0, 0])
+    assert marks("a").min() > 0 and float(marks("a").sum()) == pytest.approx(1)
+    assert torch.equal(marks("a"), marks("a")) and not torch.equal(marks("a"), marks("a", seed=1))
+    assert marks("a", turn=False).tolist() == unturned
+    assert marks("a door on the Left").tolist() == unturned
+    model.layout = Layout(16, "none", context_offset=1)
+    assert marks("a", context=torch.zeros(3, 16, 32)).tolist() == unturned
 
 
 def test_depth_changes_neither_the_rgb_noise_nor_the_schedule(model, monkeypatch):

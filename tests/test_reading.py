@@ -12,7 +12,7 @@ from conftest import ROOT
 
 # Nothing imports from a later layer, and no two files or folders import each other.
 LAYERS = [
-    "rope padding losses flow lora sphere depth masks prompts recipe seeds errors images devices fill changes",
+    "rope padding losses flow turning lora sphere depth masks prompts recipe seeds errors images devices fill changes",
     "attention half flux_dit vae text",
     "model data",
     "files loaders loading canvas tasks training export metrics synthesis flags nano",

@@ -12,6 +12,7 @@ from PIL import Image
 
 import sample
 from files.depth_files import read_depth
+from flags.sampling import parse_flags, solver_options
 from loaders.hub import NANO
 from nano.pairs import make_pair
 from nano.words import unknown_words
@@ -82,6 +83,15 @@ def test_half_precision_stays_close(flux, precision):
 
 def quick(*flags):
     sample.main(["--prompt", PROMPT, "--steps", "2", *flags])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("", (True, True)), ("--padding copy", (True, False)), ("--padding none --turn", (False, True))],
+)
+def test_the_seams_defaults(flags, expected):
+    options = solver_options(parse_flags(None, ["--prompt", "a", *flags.split()]))
+    assert (options["wrap_vae"], options["turn"]) == expected
 
 
 def test_default_names_never_collide(capsys):

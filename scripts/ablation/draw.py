@@ -21,6 +21,7 @@ from padding import merge_ghosts
 from prompts import instruction
 from scripts.ablation.plan import COMPLETION, MORE_SAMPLERS, NEW_HEIGHT, RUNS, Sampler
 from seeds import generator_for
+from turning import turned
 
 BATCH = 10
 FEW_STEPS = STEPS // 2  # of the solver. The padding runs, which decide how we sample, take all
@@ -43,14 +44,14 @@ def denoise(
     _, _, height, width, _ = noise.shape
 
     def velocity(x: Tensor, t: Tensor) -> Tensor:
-        turn = rng.randrange(width) if sampler.turn else 0
-        v = guided(x.roll(turn, -2), t)
-        return (merge_ghosts(v, padding) if sampler.average_ghosts else v[..., 1:-1, :]).roll(-turn, -2)
+        v = guided(x, t)
+        return merge_ghosts(v, padding) if sampler.average_ghosts else v[..., 1:-1, :]
 
+    followed = turned(velocity, rng) if sampler.turn else velocity
     for first in range(0, len(prompts), BATCH):
         batch = slice(first, first + BATCH)
         guided = model.guided(prompts[batch], model.guidance, context=None if contexts is None else contexts[batch])
-        found.append(solve(velocity, noise[batch], model.schedule.times(steps, height * width)))
+        found.append(solve(followed, noise[batch], model.schedule.times(steps, height * width)))
     return unpack(torch.cat(found))
 
 
