@@ -8,7 +8,6 @@ python -m scripts.check_teachers
 
 import json
 import tempfile
-import weakref
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,13 @@ from unittest.mock import patch
 import diffusers
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from canvas360.cli.flags import make_parser
 from canvas360.memory import GB
 from canvas360.synthesis.memory import WORKING_BYTES, Footprint, weight_bytes
 from canvas360.synthesis.teachers import ALWAYS_FP32, footprints, skeletons
+from scripts.live_tensors import LiveTensors
 from synthesize import DESCRIBER as QWEN_8B
 from synthesize import FLORENCE, GROUNDING_DINO, MEASURER, SKY_FINDER
 from synthesize import REDRAWER as FLUX2_DEV
@@ -142,26 +141,15 @@ def write_config(name: str, folder: Path) -> str:
     return str(folder)
 
 
-class LiveTensors(TorchDispatchMode):
-    """Follows the bytes of the tensors that are made under it, for as long as they live."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
-        self.peak = 0
+class OnMeta(LiveTensors):
+    """For networks that mix meta tensors with real ones."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return True  # a meta tensor has no value. These networks ask only whether their inputs are in order
         if any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves(args)):  # sizes and ids stay real until here
             args = tree_map_only(Tensor, lambda x: x.to("meta"), args)
-        result = function(*args, **kwargs or {})
-        inputs = [x.untyped_storage() for x in tree_leaves(args) if isinstance(x, Tensor)]
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, Tensor)):
-            if storage not in inputs:
-                self.sizes[storage] = storage.nbytes()
-        self.peak = max(self.peak, sum(self.sizes.values()))
-        return result
+        return super().__torch_dispatch__(function, types, args, kwargs)
 
 
 def fused_attention(query: Tensor, *_: object, **__: object) -> Tensor:
@@ -210,7 +198,7 @@ def needs(name: str) -> tuple[list[Footprint], int]:
         with torch.device("meta"):
             networks.append(diffusers.AutoencoderKLFlux2())
         vae_bytes = weight_bytes(networks[-1]) // 2
-    live = LiveTensors()
+    live = OnMeta()
     for network in networks:
         nn.Module.to(network.eval(), torch.float32 if role in ALWAYS_FP32 else torch.bfloat16)
         with live, patch("torch.nn.functional.scaled_dot_product_attention", fused_attention):

@@ -1,12 +1,9 @@
 """FLUX.1-dev at 1024x2048, traced on the meta device: what a card of each size holds, and what it copies."""
 
-import weakref
 from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from canvas360 import modulation_tables, offload
 from canvas360.errors import InputError
@@ -16,6 +13,7 @@ from flux_dit import DiTConfig
 from lora import new_factors
 from model import Canvas360, Layout
 from recipe import Recipe
+from scripts.live_tensors import LiveTensors
 from scripts.random_weights import empty_parts
 from text import Text, TextEncoders
 
@@ -24,25 +22,8 @@ META = torch.device("meta")
 TEXT = Text(torch.empty(1, 512, 4096, device=META), torch.empty(1, 768, device=META))
 
 
-class Card(TorchDispatchMode):
-    """Adds up the bytes of every tensor that is made under it and is still alive."""
-
-    def __init__(self):
-        super().__init__()
-        self.bytes = self.peak = self.uploaded = 0
-
-    def __torch_dispatch__(self, function, types, args, kwargs=None):
-        given = {id(x.untyped_storage()) for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
-        result = function(*args, **kwargs or {})
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
-            if id(storage) not in given:
-                self.bytes += storage.nbytes()
-                weakref.finalize(storage, self.free, storage.nbytes())
-        self.peak = max(self.peak, self.bytes)
-        return result
-
-    def free(self, count):
-        self.bytes -= count
+class Card(LiveTensors):
+    uploaded = 0
 
     def upload(self, weights, device, dtype):
         self.uploaded += sum(weight.numel() for weight in weights) * dtype.itemsize
