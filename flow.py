@@ -44,16 +44,18 @@ class Schedule:
 def solve(velocity: Velocity, x: Tensor, times: Tensor, order: int = 1, progress: bool = False) -> Tensor:
     """Follows velocity(x, t) from noise x [B, ...] at times[0] to times[-1], with one evaluation a step.
 
-    Order 1 is Euler's method. Order 2 is Adams-Bashforth's, which extrapolates the last two velocities to the
-    middle of the step.
+    Order 1 is Euler's method. Order 2 is DPM-Solver++(2M) (arXiv 2211.01095), which extrapolates the last two guesses
+    of the data to the middle of the step, as measured in log signal-to-noise ratio.
     """
     times = times.to(x.device)
     dt = times.diff()
+    h = -times.clamp(max=1).logit().diff()  # the steps in log((1 - t) / t). The first and the last are infinite
     previous = None
     for i in trange(len(dt), unit="step", leave=False, disable=None if progress else True):
         v = velocity(x, times[i].expand(len(x)))
+        x0 = x - times[i] * v
         x = x + dt[i] * v
-        if order == 2 and previous is not None:
-            x = x + dt[i] ** 2 / 2 * (v - previous) / dt[i - 1]
-        previous = v
+        if order == 2 and previous is not None and i < len(dt) - 1:
+            x = x - dt[i] / times[i] * (x0 - previous) * h[i] / (2 * h[i - 1])
+        previous = x0
     return x

@@ -43,6 +43,8 @@ class Layout:
     prefix: str = ""  # of every prompt
     context_offset: int | None = None  # T_c, in stage 2
     depth_gamma: float = 1.0  # depth is drawn as (metres / clipping distance) ** gamma
+    turns: bool = True  # it was trained at every yaw, so sampling may turn it
+    guidance: float | None = None  # for sampling, in place of the base's
 
     @property
     def stage(self) -> int:
@@ -137,8 +139,8 @@ class Canvas360(nn.Module):
         return self.generate_batch([caption], [seed], steps, contexts=contexts, **options)[0]
 
     def may_turn(self, caption: str) -> bool:
-        """A context fixes the yaw, and so does a caption that names a side."""
-        return self.layout.stage == 1 and not NAMES_A_SIDE.search(caption)
+        """A context fixes the yaw, and so may the adapter, or a caption that names a side."""
+        return self.layout.turns and self.layout.stage == 1 and not NAMES_A_SIDE.search(caption)
 
     def times(self, steps: int) -> Tensor:
         """The schedule's shift counts one image's tokens. Only DiT360's sampler counts the ghosts too."""

@@ -53,7 +53,9 @@ class ModelSpec:
 
     @property
     def guidance(self) -> float:
-        return self.public.guidance if self.public and self.public.base == self.base.kind else self.base.guidance
+        if self.public and self.public.base == self.base.kind:
+            return self.public.guidance
+        return self.base.guidance if self.layout.guidance is None else self.layout.guidance
 
     @property
     def tasks(self) -> tuple[str | None, ...]:

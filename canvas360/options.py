@@ -10,7 +10,7 @@ from canvas360.loading import ModelSpec
 from flow import solve
 from model import Layout
 
-SOLVER_ORDERS = {"euler": 1, "adams-bashforth": 2}
+SOLVER_ORDERS = {"euler": 1, "dpm-solver": 2}
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def commands(lora: Path, count: int, out: Path) -> dict[str, list[object]]:
         "diffusers, fused, 4 to a batch": [*theirs, "--fuse", "--batch", 4],
         "diffusers, fused, all in one batch": [*theirs, "--fuse", "--batch", count],
         "`sample.py`": ours,
-        "`sample.py --solver adams-bashforth`": [*ours, "--solver", "adams-bashforth"],
+        "`sample.py --solver dpm-solver`": [*ours, "--solver", "dpm-solver"],
     }
 
 

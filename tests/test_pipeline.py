@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, psnr, write_panorama
+from diffusers import DPMSolverMultistepScheduler
 from PIL import Image
 
 import generate
@@ -111,9 +112,9 @@ def test_a_precision_may_be_a_dtype(flux):
 
 def test_the_second_order_solver_comes_closer_in_the_same_steps(flux):
     pipeline = Pipeline(base=flux, height=16, turn=False)
-    converged = pipeline("a", steps=32, solver="adams-bashforth").image
-    euler, adams = (pipeline("a", steps=8, solver=solver).image for solver in ("euler", "adams-bashforth"))
-    assert psnr(adams, converged) > psnr(euler, converged) + 3
+    converged = pipeline("a", steps=32, solver="dpm-solver").image
+    euler, second = (pipeline("a", steps=8, solver=solver).image for solver in ("euler", "dpm-solver"))
+    assert psnr(second, converged) > psnr(euler, converged) + 3
 
 
 def test_half_an_emoji_is_left_out(nano, room):
@@ -122,11 +123,21 @@ def test_half_an_emoji_is_left_out(nano, room):
     assert halved.image == room.image
 
 
-def test_settings_record_what_ran(nano, room, restyled):
-    for name, panorama in {"a.png": room, "b.png": restyled, "c.png": nano("a ball on the left")}.items():
-        panorama.save(name)
+def test_settings_record_what_ran(flux, restyled):
+    pipeline = Pipeline(base=flux, height=16)
+    pipeline("a ball", steps=1).save("a.png")
+    restyled.save("b.png")
+    pipeline("a ball on the left", steps=1).save("c.png")
     assert [recorded(name)["turn"] for name in ("a.png", "b.png", "c.png")] == [True, False, False]
     assert [recorded("a.png")[key] for key in ("solver", "precision", "padding")] == ["euler", "fp32", "velocity"]
+
+
+@pytest.mark.parametrize(("trained", "expected"), [({}, [True, 4]), ({"turns": False, "guidance": 2.5}, [False, 2.5])])
+def test_an_adapter_may_fix_its_yaw_and_its_guidance(trained, expected):
+    factors = {"x_embedder": (torch.zeros(2, 64), torch.zeros(192, 2))}
+    write_adapter(Path("a.safetensors"), factors, "nano", Layout(16, **trained))
+    Pipeline(lora="a.safetensors")("a room", steps=1).save("a.png")
+    assert [recorded("a.png")[key] for key in ("turn", "guidance")] == expected
 
 
 @pytest.mark.parametrize("padding", ["copy", "none"])
@@ -163,6 +174,24 @@ def test_a_jpeg_does_not_take_a_pngs_depth(room, restyled):
         room.save("r.jpg")
     restyled.save("r.jpg")
     assert files().items() > before.items()
+
+
+def test_the_second_order_solver_is_diffusers_dpm_solver():
+    theirs = DPMSolverMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3)
+    theirs.set_timesteps(16)
+
+    def velocity(x, t):
+        return (3 * x * t).sin() + x
+
+    x = noise = torch.randn(1, 50)
+    for step, t in zip(theirs.timesteps, theirs.sigmas, strict=False):
+        x = theirs.step(velocity(x, t), step, x).prev_sample
+    torch.testing.assert_close(solve(velocity, noise, theirs.sigmas, order=2), x, atol=1e-4, rtol=1e-4)
+
+
+def test_a_first_time_that_rounds_to_over_1_is_harmless():
+    x = solve(lambda x, t: torch.ones_like(x), torch.ones(1), torch.tensor([1 + 2e-7, 0.9, 0.5, 0]), order=2)
+    assert x.item() == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.parametrize("order", [1, 2])

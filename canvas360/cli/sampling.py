@@ -22,8 +22,8 @@ MODEL_FLAGS = ("base", "lora", "lora_scale", "height", "padding", "device", "pre
 def add_solver_flags(add: Add) -> None:
     add("--seed", type=SEED, default=0, help="random seed (default: %(default)s)")
     add("--height", type=int, help="the model's height in pixels, half its width (default: the adapter's or base's)")
-    add("--steps", type=int, help="solver steps (default: the model's, usually 28; 4/7 of that with adams-bashforth)")
-    text = "adams-bashforth is of second order, and needs fewer steps (default: %(default)s)"
+    add("--steps", type=int, help="solver steps (default: the model's, usually 28; 4/7 of that with dpm-solver)")
+    text = "dpm-solver is of second order, and needs fewer steps (default: %(default)s)"
     add("--solver", choices=list(SOLVER_ORDERS), default=Options.solver, help=text)
     add("--guidance", type=float, help="how closely to follow the prompt (default: the model's)")
     add("--negative-prompt", help="what to steer away from, with a second pass a step (default: none)")
@@ -38,8 +38,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--padding", choices=PADDINGS, help="the ghost columns (default: the adapter's, else velocity)")
     switch = argparse.BooleanOptionalAction
     add("--wrap-vae", action=switch, help="encode and decode across the seam (default: yes, but for stock FLUX)")
-    text = "move the seam at each step, if the prompt names no side"
-    add("--turn", action=switch, help=f"{text} (default: yes, but for stock FLUX, DiT360, Fill and stage 2)")
+    text = "move the seam at each step, unless the prompt or the adapter fixes the yaw"
+    add("--turn", action=switch, help=f"{text} (default: yes, but for stock FLUX, DiT360 and Fill)")
     add_device_flags(add)
     add("--compile", action=switch, help="torch.compile each block (default: where that saves time over the command)")
     add("--precision", choices=list(DTYPES), help="the DiT's (default: fp32 on a CPU, else bf16 where it is fast)")
