@@ -1,87 +1,110 @@
-"""Builds nano from nothing, a phase at a time. A phase that was stopped resumes when it is run again.
+"""Builds nano, a phase at a time. A phase that was stopped resumes when it is run again.
 
     python -m nano.build vae
     python -m nano.build base
-    python -m nano.build stage1-a       a short start, which both of the next two continue
-    python -m nano.build stage1-b
-    python -m nano.build stage2-a
+    python -m nano.build stage1-read --start FILE      the words alone. docs/nano.md says which file
+    python -m nano.build stage1
+    python -m nano.build stage2-read --start FILE
+    python -m nano.build stage2
+    python -m nano.build stage1-reread                 the words again, which the flow loss has held back
+    python -m nano.build stage1-settle
 
 The result is in runs/nano/weights. To bundle it, copy that folder over nano/weights. With no base there, the adapters
 are trained on the bundled one.
 """
 
 import argparse
-import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from canvas360.adapters import read_adapter, write_adapter
-from canvas360.bases import load_vae, open_base
-from canvas360.checkpoint import lock_run
-from canvas360.cli.flags import COUNT, add_device_flag, add_plain_flag, make_parser, number
+from canvas360.bases import load_base, load_vae, open_base
+from canvas360.checkpoint import RunFolder, lock_run
+from canvas360.cli.flags import COUNT, add_device_flag, add_plain_flag, make_parser
 from canvas360.devices import pick_device
 from canvas360.errors import InputError, short_errors
-from canvas360.hub import find_base
-from finetune import main as finetune
+from lora import new_factors
+from model import Layout
 from nano import train_base, train_vae
-from nano.bulk import encode_rows
-from nano.panoramas import WorldPanoramas
-from nano.tasks import WorldPairs
-from pretrain import main as pretrain
+from nano.lessons import Pairs, Panoramas
+from nano.train_adapter import Mix, adapter_losses, add_updates, reading_losses
+from recipe import Recipe
+from trainer import Trainer
 
 
 class Phase(NamedTuple):
-    """One run of `pretrain.py` or `finetune.py`."""
+    """Of an adapter's training. Each continues the one before it in its stage."""
 
     stage: int
-    start: str | None  # the phase whose adapter it continues
-    seeds: range  # of its scenes
+    mix: Mix
     steps: int
     lr: float
+    decay: float  # the share of the steps over which the rate falls to zero
 
 
 PHASES = {
-    "stage1-a": Phase(1, None, range(4000), 200, 0.002),
-    "stage1-b": Phase(1, "stage1-a", range(4000, 20_000), 5000, 0.003),
-    "stage2-a": Phase(2, "stage1-a", range(100_000, 124_000), 5000, 0.003),
+    "stage1-read": Phase(1, Mix(64), 600, 0.008, 0.7),
+    "stage1": Phase(1, Mix(64, whole=6, band=5, rgb_band=10), 1900, 0.0025, 0.8),
+    "stage2-read": Phase(2, Mix(64), 600, 0.008, 0.7),
+    "stage2": Phase(2, Mix(32, whole=7, band=13), 2400, 0.003, 0.8),
+    "stage1-reread": Phase(1, Mix(96), 600, 0.003, 0.9),
+    "stage1-settle": Phase(1, Mix(64, whole=10, band=6), 140, 0.0005, 0.9),
 }
-BATCH_SIZE = 128
+ROWS = {1: 4000, 2: 10_000}  # of each stage
 SCENES = {"vae": 1500, "base": 8000}
+GUIDANCE = 2.0  # for sampling stage 1. More bends its depth
+
+
+def start_of(args: argparse.Namespace) -> Path | None:
+    """The adapter that the phase continues."""
+    names = [name for name, phase in PHASES.items() if phase.stage == PHASES[args.phase].stage]
+    if args.start or args.phase == names[0]:
+        return args.start
+    before = names[names.index(args.phase) - 1]
+    if not (path := args.out / before / "adapter.safetensors").exists():
+        raise InputError(f"{args.phase} continues {path}. Run the phase {before} first.")
+    return path
+
+
+def layout_of(stage: int, recipe: Recipe) -> Layout:
+    layout = Layout(recipe.height, recipe.padding)
+    if stage == 2:
+        return replace(layout, context_offset=recipe.context_offset)
+    layout = replace(layout, offsets=(0, recipe.depth_offset), prefix=recipe.prefix, depth_gamma=recipe.depth_gamma)
+    return replace(layout, turns=False, guidance=GUIDANCE)
 
 
 def train_adapter(args: argparse.Namespace) -> None:
     phase = PHASES[args.phase]
+    start = start_of(args)
     weights = args.out / "weights"
-    base = str(weights) if (weights / "transformer").exists() else "nano"
-    start = args.out / f"{phase.start}.safetensors" if phase.start else None
-    if start and not start.exists():
-        raise InputError(f"{args.phase} continues {start}. Run the phase {phase.start} first.")
+    run = args.out / args.phase
+    rows = args.scenes or ROWS[phase.stage]
+    base = open_base(str(weights) if (weights / "transformer").exists() else "nano", phase.stage)
+    recipe = replace(base.recipe, max_steps=args.max_steps or phase.steps, lr=phase.lr, decay=phase.decay)
+    recipe = replace(recipe, batch_size=1, val_samples=4, save_every=100, seed=list(PHASES).index(args.phase))
+    layout = layout_of(phase.stage, recipe)
 
-    recipe = open_base(base, phase.stage).recipe
-    rows = args.scenes or len(phase.seeds)
-    data: WorldPanoramas | WorldPairs
-    if phase.stage == 1:
-        data = WorldPanoramas(rows, recipe.height, recipe.depth, recipe.depth_gamma, phase.seeds.start)
-    else:
-        data = WorldPairs(rows, recipe.height, phase.seeds.start)
-    vae = load_vae(find_base(base)).to(pick_device(args.device))
-    encode_rows(data, range(-recipe.val_samples, rows), vae, args.workers)
+    model = load_base(base, layout).to(pick_device(args.device), torch.float32)
+    torch.manual_seed(recipe.seed)
+    factors = new_factors(model.dit, recipe.targets, recipe.rank)
+    if start:
+        factors |= {name.removeprefix("dit."): pair for name, pair in read_adapter(start).factors.items()}
+    factors = add_updates(model.dit, factors)
 
-    flags = ["--base", base, "--lora", start or "none", "--out", args.out / args.phase, "--lr", phase.lr]
-    flags += ["--max-steps", args.max_steps or phase.steps, "--batch-size", args.batch_size or BATCH_SIZE]
-    flags += ["--save-every", 2000, "--keep-adapters", 0]
-    flags += [] if args.plain else ["--precision", "bf16", "--compile"]
-    flags += ["--device", args.device] if args.device else []
-    (pretrain if phase.stage == 1 else finetune)([str(flag) for flag in flags], data)
+    def export() -> None:
+        for path in (run / "adapter.safetensors", weights / f"stage{phase.stage}.safetensors"):
+            write_adapter(path, factors, "nano", layout, torch.float16, base.fingerprint)
 
-    trained = read_adapter(args.out / args.phase / "adapter.safetensors")
-    assert trained.layout
-    factors = {name.removeprefix("dit."): pair for name, pair in trained.factors.items()}
-    for path in (args.out / f"{args.phase}.safetensors", weights / f"stage{phase.stage}.safetensors"):
-        write_adapter(path, factors, "nano", trained.layout, torch.float16, trained.base_fingerprint)
+    with lock_run(run):
+        folder = RunFolder(run, asdict(recipe) | {"scenes": rows})
+        cache = args.out / f"stage{phase.stage}-latents-{rows}-{base.fingerprint}.safetensors"
+        source = (Panoramas if phase.stage == 1 else Pairs)(model, rows, cache)
+        losses = (adapter_losses if phase.mix.whole else reading_losses)(model, source, phase.mix, recipe)
+        Trainer(model.dit, losses, recipe, folder).train(recipe.steps(rows, 1), export, preview=lambda step: None)
 
 
 def train_part(args: argparse.Namespace) -> None:
@@ -111,14 +134,13 @@ def main(argv: list[str] | None = None) -> None:
         "--out", type=Path, default=Path("runs/nano"), help="folder for the runs and the weights (default: %(default)s)"
     )
     add("--max-steps", type=COUNT, help=f"number of steps {own}")
-    add("--batch-size", type=COUNT, help=f"samples in a step {own}")
     add("--scenes", type=COUNT, help=f"number of scenes to render {own}")
-    add_plain_flag(add)
+    parts = parser.add_argument_group("for the VAE and the base")
+    parts.add_argument("--batch-size", type=COUNT, help=f"samples in a step {own}")
+    add_plain_flag(parts.add_argument)
     adapters = parser.add_argument_group("for the adapters' phases")
     add_device_flag(adapters.add_argument)
-    adapters.add_argument(
-        "--workers", type=number(int, 0), default=os.cpu_count(), help="processes that render (default: one a core)"
-    )
+    adapters.add_argument("--start", type=Path, metavar="FILE", help="adapter to continue (default: the phase before)")
     args = parser.parse_args(argv)
     (train_adapter if args.phase in PHASES else train_part)(args)
 

@@ -26,6 +26,15 @@ class Description(NamedTuple):
     time: str | None = None
 
 
+class Request(NamedTuple):
+    """What a prompt of either stage asks for."""
+
+    said: Description  # what to draw
+    task: str | None = None
+    old: tuple[Named, ...] = ()  # what an edit takes away
+    style: str | None = None
+
+
 def side_at(yaw: float, within: float = 45) -> str | None:
     return next((side for side, centre in SIDES.items() if abs((yaw - centre + 180) % 360 - 180) <= within), None)
 

@@ -13,20 +13,18 @@ from nano.descriptions import some_description
 from nano.render import stand_things
 from nano.scenes import render_empty, varied_scene
 from nano.wording import word_description
-from nano.world import Scene
 
 cached_scene = cache(varied_scene)
 
 
 class WorldPanoramas:
-    """Row n is the scene of seed `first` + n, worded anew at each draw. Negative rows validate."""
+    """Row n is the scene of seed n, worded anew at each draw. Negative rows validate."""
 
-    def __init__(self, scenes: int, height: int, depth: bool, gamma: float = 1.0, first: int = 0) -> None:
+    def __init__(self, scenes: int, height: int, depth: bool, gamma: float = 1.0) -> None:
         self.scenes = scenes
         self.height = height
         self.depth = depth
         self.gamma = gamma
-        self.first = first
         self.latents: Latents | None = {}
 
     def __len__(self) -> int:
@@ -35,14 +33,11 @@ class WorldPanoramas:
     def identity(self) -> str:
         return f"the world, {self.scenes} scenes"
 
-    def scene(self, row: int) -> Scene:
-        return cached_scene(row if row < 0 else self.first + row)
-
     def caption(self, row: int, seed: int) -> str:
         rng = random.Random(seed)
-        return word_description(some_description(self.scene(row), rng), rng)
+        return word_description(some_description(cached_scene(row), rng), rng)
 
     def pictures(self, row: int, seed: int) -> Tensor:
-        scene = self.scene(row)
+        scene = cached_scene(row)
         rgb, metres = stand_things(scene, *render_empty(replace(scene, things=()), self.height))
         return torch.stack([rgb, depth_to_picture(metres, scene.kind, self.gamma)] if self.depth else [rgb])

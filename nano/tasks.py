@@ -15,7 +15,7 @@ from canvas360.masks import box, cut_out, inpainting_mask, outpainting_mask
 from canvas360.prompts import instruction
 from data import Latents
 from nano.backdrops import continued, darkened, textured
-from nano.descriptions import Description, Named, name_things, some_description
+from nano.descriptions import Description, Named, Request, name_things, some_description
 from nano.render import stand_things
 from nano.scenes import changed_thing, new_colour, render_empty, varied_scene, with_new_thing
 from nano.styles import STYLES, restyle
@@ -24,6 +24,7 @@ from nano.world import SHAPES, Room, Scene, SceneObject
 
 # In percent. The paper's data set has its four tasks in like shares, but edits are the slowest to learn.
 MIX = {"add": 26, "remove": 12, "replace": 14, "style": 14, "inpaint": 19, "outpaint": 15}
+EDITS = ("add", "remove", "replace")
 TEXTURED = 0.42
 DARK = 0.2
 SEEDS_A_TEXTURE = 32  # they share one, as it is slow to make
@@ -74,38 +75,49 @@ def make_task(seed: int, mix: dict[str, int] = MIX) -> Task:
     return Task(name, scene, scene, told=rng.random() < 0.55, hidden=hidden)
 
 
-def edit_words(task: Task, rng: random.Random) -> str:
+def edit_request(task: Task, rng: random.Random) -> Request:
     going = [thing for thing in task.before.things if thing not in task.after.things]
     coming = [thing for thing in task.after.things if thing not in task.before.things]
-    if not (going or coming):
-        return word_edit([Named(rng.choice(STRANGERS))], [], rng)
     old = [Named(thing.shape, thing.colour) for thing in going]
-    if len(old) == 1:  # a side may tell it from the others; or its shape may be enough
+    if not (going or coming):
+        old = [Named(rng.choice(STRANGERS))]
+    elif len(old) == 1:  # a side may tell it from the others; or its shape may be enough
         alike = [thing for thing in task.before.things if thing.shape == old[0].shape]
         if len(alike) == 1 and rng.random() < 0.3:
             old = [Named(old[0].shape)]
         elif rng.random() < (0.1 if len(alike) == 1 else 0.5):
             old = [name_things(task.before, going, rng, sides=1)[0]._replace(colour=old[0].colour)]
     if task.name == "replace":
-        return word_edit(old, [Named(coming[0].shape, coming[0].colour)], rng)
-    return word_edit(old, name_things(task.after, coming, rng, sides=0.25), rng)
+        new: tuple[Named, ...] = (Named(coming[0].shape, coming[0].colour),)
+    else:
+        new = name_things(task.after, coming, rng, sides=0.25)
+    return Request(Description(None, new), "edit", tuple(old))
 
 
-def task_prompt(task: Task, rng: random.Random) -> str:
+def task_request(task: Task, rng: random.Random) -> Request:
     if task.name == "style":
-        return instruction("style", synonym(task.style, rng))
-    if task.name not in ("inpaint", "outpaint"):
-        return instruction("edit", edit_words(task, rng))
+        return Request(Description(None), "style", style=task.style)
+    if task.name in EDITS:
+        return edit_request(task, rng)
     said = some_description(task.after, rng, sides=0.1)
     if task.told and task.hidden:
-        words = word_description(Description(None, (Named(task.hidden.shape, task.hidden.colour),)), rng)
-    elif task.told:
-        words = word_description(said, rng)
-    else:  # the model must take the colours from the picture
-        place = word_description(Description(said.place), rng)
-        surface = rng.choice(SURFACES)
-        words = rng.choice(["", place, place if task.name == "outpaint" else surface])
-    return instruction(task.name, words)
+        said = Description(None, (Named(task.hidden.shape, task.hidden.colour),))
+    elif not task.told:  # the model must take the colours from the picture
+        said = Description(said.place if rng.random() < (2 / 3 if task.name == "outpaint" else 1 / 3) else None)
+    return Request(said, task.name)
+
+
+def word_request(asked: Request, rng: random.Random) -> str:
+    assert asked.task
+    if asked.style:
+        words = synonym(asked.style, rng)
+    elif asked.task == "edit":
+        words = word_edit(asked.old, asked.said.things, rng)
+    else:
+        words = word_description(asked.said, rng)
+    if asked.task == "inpaint" and not words and rng.random() < 0.5:
+        words = rng.choice(SURFACES)
+    return instruction(asked.task, words)
 
 
 def make_hole(task: Task, height: int, rng: random.Random) -> Tensor:
@@ -153,12 +165,11 @@ cached_task = cache(make_task)
 
 
 class WorldPairs:
-    """Row n is the task of seed `first` + n, worded anew at each draw. Negative rows validate."""
+    """Row n is the task of seed n, worded anew at each draw. Negative rows validate."""
 
-    def __init__(self, scenes: int, height: int, first: int = 0) -> None:
+    def __init__(self, scenes: int, height: int) -> None:
         self.scenes = scenes
         self.height = height
-        self.first = first
         self.latents: Latents | None = {}
 
     def __len__(self) -> int:
@@ -167,11 +178,9 @@ class WorldPairs:
     def identity(self) -> str:
         return f"the world, {self.scenes} pairs"
 
-    def task_seed(self, row: int) -> int:
-        return row if row < 0 else self.first + row
-
     def caption(self, row: int, seed: int) -> str:
-        return task_prompt(cached_task(self.task_seed(row)), random.Random(seed))
+        rng = random.Random(seed)
+        return word_request(task_request(cached_task(row), rng), rng)
 
     def pictures(self, row: int, seed: int) -> Tensor:
-        return render_task(cached_task(self.task_seed(row)), self.task_seed(row), self.height)
+        return render_task(cached_task(row), row, self.height)

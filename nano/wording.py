@@ -44,7 +44,8 @@ FLOORS = ("{a_colour} {floor}", "{a_colour} {floor}", "{a_colour} {floor}", "{co
 ADJECTIVES = ("big", "small", "large", "bright", "tall", "shiny", "nice", "simple", "modern", "old", "little")
 FILLERS = """of some very just now here there also all view scene photo picture image panorama 360 render beautiful
 realistic quiet calm wide open clean lovely okay hi then only really good high quality detailed ! : ( ) " where which
-showing holding including around near by to is are its"""
+showing holding including around near by to is are its would should will want need like try next again first quickly
+simply nicely maybe great cool hello hey sure well done me it my our your thing stuff and but so from at , , ? -"""
 
 # {head} is "a yellow room", and {all} its other parts and its objects. {setting} has all but the {things}.
 FRAMES = (
@@ -89,6 +90,9 @@ EDIT_FRAMES = (
     "{filler} {edit} {filler}",
     "{filler} {filler} {edit}",
     "{edit} {filler} {filler}",
+    "{filler} {edit}",
+    "{edit} {filler}",
+    "{edit}, {filler}",
 )
 HELD_OUT = ("{head} that has {all}", "{things} inside {setting}", "we see {things} in {setting}", "{setting}; {things}")
 HELD_OUT_EDITS = ("could you {edit}", "{edit} for us", "kindly {edit}", "{edit}, thanks")

@@ -2,7 +2,7 @@
 
 python -m scripts.check_nano
 python -m scripts.check_nano --only judge vae --photos DIR      the judge's own errors, and the VAE's
-python -m scripts.check_nano --only solvers                     Euler's method against Adams-Bashforth's
+python -m scripts.check_nano --only solvers                     Euler's method against DPM-Solver++
 """
 
 import argparse
@@ -30,6 +30,7 @@ from model import Canvas360
 from nano.counting import Reading, grown, read_picture, stands_out
 from nano.descriptions import Description, Named, agrees, full_description, same_place, side_at, some_description
 from nano.judge import HEIGHT
+from nano.lessons import placed_scene
 from nano.render import render_panorama
 from nano.scenes import changed_thing, with_new_thing
 from nano.unseen import countable_scenes
@@ -179,7 +180,12 @@ def check_judge(cases: Sequence[Case], gamma: float) -> dict[str, Figures]:
         return {name: read_picture(render_panorama(x, HEIGHT)[0]).is_exactly(case.said) for name, x in wrong.items()}
 
     true = torch.stack([true_pictures(case.scene, gamma) for case in cases])
-    return {"true scenes": judge(cases, true, gamma), "wrong scenes passed": means(in_threads(passes, cases))}
+    placed = torch.stack([render_panorama(placed_scene(case.seed)[0], HEIGHT)[0] for case in cases])
+    return {
+        "true scenes": judge(cases, true, gamma),
+        "true scenes, placed as nano places objects": {"seam": seam_ratio(placed)},
+        "wrong scenes passed": means(in_threads(passes, cases)),
+    }
 
 
 def round_trip(model: Canvas360, pictures: Sequence[Tensor]) -> Figures:
@@ -211,8 +217,8 @@ def run_check(name: str, model: Canvas360, args: argparse.Namespace) -> None:
         for height in (HEIGHT, 4 * HEIGHT) if paths else ():
             report(f"PSNR on photos, {height} high", round_trip(model, [read_panorama(path, height) for path in paths]))
     elif name == "solvers":
-        for order, steps in ((1, 28), (2, 16), (2, 14)):
-            for turn in (True, False):
+        for order, steps in ((2, 16), (1, 28)):
+            for turn in (True, False) if model.layout.turns else (False,):
                 pictures = draw(model, cases, steps=steps, turn=turn, solver=partial(solve, order=order))
                 report(f"order {order}, {steps} steps, turn={turn}", judge(cases, pictures, gamma))
     else:

@@ -123,17 +123,19 @@ def edit(seed: int, verb: str) -> Case:
     return Case(canvas, word_edit(old, new, rng, HELD_OUT_EDITS), judge)
 
 
-def detail(picture: Tensor) -> Tensor:
-    """Brightness, less its mean over 5x5 pixels."""
-    return (grey(picture) - blur(grey(picture), 2)).flatten()
+def detail_kept(result: Tensor, photo: Tensor) -> Figures:
+    """The correlation of their brightness, less its mean over a square of pixels."""
+
+    def correlation(radius: int) -> float:
+        details = [(grey(x) - blur(grey(x), radius)).flatten() for x in (result, photo)]
+        return float(torch.stack(details).corrcoef()[0, 1])
+
+    return {"correlation of detail, 5x5": correlation(2), "9x9": correlation(4)}
 
 
 def photo_sepia(photo: Tensor, seed: int) -> Case:
     def judge(result: Tensor) -> Figures:
-        return {
-            "correlation of detail": float(torch.stack([detail(result), detail(photo)]).corrcoef()[0, 1]),
-            "dB from true sepia": psnr(result, restyle(photo, "sepia")),
-        }
+        return detail_kept(result, photo) | {"dB from true sepia": psnr(result, restyle(photo, "sepia"))}
 
     return Case(canvas_of("style", photo), "sepia", judge)
 
@@ -208,6 +210,9 @@ def run_check(name: str, model: Canvas360, args: argparse.Namespace) -> None:
     else:  # each photo as often as it takes
         photos = read_photos(args.photos)
         cases = [ON_PHOTOS[name](photos[i % len(photos)], seed) for i, seed in enumerate(seeds)]
+        if name == "photo-sepia":
+            through_vae = model.decode(model.encode(torch.stack(photos))).cpu()
+            report("the VAE alone", means(in_threads(detail_kept, through_vae, photos)))
     report(name, *measure(model, cases, seeds), args.sheets)
 
 

@@ -1,7 +1,6 @@
 """The bundled weights draw what they are told, and the commands that made them still run."""
 
 import io
-import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -24,18 +23,19 @@ from nano import NANO, build, train_base, train_vae
 from nano.counting import read_picture
 from nano.render import render_panorama
 from nano.textures import make_texture
+from nano.train_adapter import Mix
 from nano.unseen import FIRST_SEED, plain_rooms
 from nano.world import with_article
-from scripts.check_nano import draw, in_plain_words, judge, make_cases, round_trip
+from scripts.check_nano import draw, judge, make_cases, round_trip
 from scripts.check_tasks import ON_THE_WORLD, canvas_of, measure
 
 
-def test_nano_draws_what_it_is_told():
+def test_nano_draws_what_it_is_told_in_wordings_that_it_never_saw():
     model = load_model()
-    cases = [in_plain_words(case) for case in make_cases("mixed", 4, FIRST_SEED)]
-    found = judge(cases, draw(model, cases), model.layout.depth_gamma)
-    assert found["right place"] == 1
-    assert found["exactly right"] > 0 and found["objects in depth"] > 0
+    cases = make_cases("sides", 8, FIRST_SEED)
+    found = judge(cases, draw(model, cases, steps=10), model.layout.depth_gamma)
+    assert min(found[name] for name in ("exactly right", "obeys the side", "objects in depth")) >= 0.5
+    assert found["metres to the ground below"] == pytest.approx(1.375, rel=0.25)
 
 
 @pytest.mark.parametrize("add", [False, True])
@@ -78,23 +78,20 @@ def test_the_weights_stay_small():
 def test_building_nano_from_nothing(monkeypatch):
     for phase in (train_vae, train_base):
         monkeypatch.setattr(phase, "RECIPE", replace(phase.RECIPE, val_samples=7))
-    settings = json.loads((NANO / "canvas360.json").read_text())
-    settings["recipe"] |= {"height": 32, "batch_size": 4, "val_samples": 4, "previews": 1}
-    settings["stage2"]["recipe"] = {"warmup": 1.0}
-    Path("runs/nano/weights").mkdir(parents=True)
-    Path("runs/nano/weights/canvas360.json").write_text(json.dumps(settings))
-
-    monkeypatch.setattr(build, "PHASES", {name: phase._replace(lr=5e-4) for name, phase in build.PHASES.items()})
-    small = ["--plain", "--scenes", "8", "--batch-size", "7", "--workers", "0"]
-    for phase in ("vae", "base", "stage1-a", "stage2-a"):
-        build.main([phase, *small, "--max-steps", "5"])
+    mixes = {"stage1-read": Mix(8), "stage1": Mix(4, 1, 1, 1), "stage2-read": Mix(8), "stage2": Mix(4, 1, 1)}
+    phases = {name: build.PHASES[name]._replace(lr=5e-4, mix=mix) for name, mix in mixes.items()}
+    monkeypatch.setattr(build, "PHASES", phases)
+    with pytest.raises(SystemExit, match="Run the phase stage1-read first"):
+        build.main(["stage1"])
+    for phase in ("vae", "base", *phases):
+        start = ["--start", "runs/nano/weights/stage1.safetensors"] if phase == "stage2-read" else []
+        build.main([phase, "--plain", "--scenes", "8", "--batch-size", "7", "--max-steps", "5", *start])
         log = read_log(f"runs/nano/{phase}")
         assert log[-1]["val_loss"] < log[0]["val_loss"], phase
-    build.main(["stage1-b", *small, "--max-steps", "2"])
     bundled = load_file("runs/nano/weights/stage1.safetensors")
-    for phase, is_bundled in {"stage1-a": False, "stage1-b": True}.items():
+    for phase, is_bundled in {"stage1-read": False, "stage1": True}.items():
         trained = weights(f"runs/nano/{phase}")
-        assert all(torch.equal(trained[name].half(), bundled[name]) for name in trained) == is_bundled
+        assert all(torch.equal(trained[name], bundled[name]) for name in trained) == is_bundled
 
     built = shutil.move("runs/nano/weights", "moved")
     assert {path.relative_to(built) for path in Path(built).rglob("*")} == {
@@ -115,7 +112,7 @@ def test_building_nano_from_nothing(monkeypatch):
             "a.png",
         ]
     )
-    assert Image.open("a.png").size == Image.open("a.depth.png").size == (64, 32)
+    assert Image.open("a.png").size == Image.open("a.depth.png").size == (256, 128)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")

@@ -117,11 +117,11 @@ def test_training_captions_fit_and_lack_the_held_out_words():
 
 def test_a_caption_that_names_a_side_is_true_and_keeps_its_picture_from_turning():
     data = WorldPanoramas(300, 32, False)
-    captions = {row: data.caption(row, row) for row in range(300) if len(data.scene(row).things) == 1}
+    captions = {row: data.caption(row, row) for row in range(300) if len(varied_scene(row).things) == 1}
     on_the_left = [row for row, caption in captions.items() if "left" in caption]
     assert on_the_left
     for row in on_the_left:
-        scene = data.scene(row)
+        scene = varied_scene(row)
         columns = silhouette(scene, scene.things[0], 32).any(0).nonzero()
         assert 8 < columns.float().mean() < 24 and NAMES_A_SIDE.search(captions[row])
 
@@ -140,8 +140,8 @@ def test_an_edit_changes_its_object_alone_and_a_hole_is_black():
 
 
 def test_the_documented_words_are_known():
-    assert unknown_words(describe(make_scene(0))) == []
-    assert unknown_words("Replace the cube") == ["replace", "cube"]
+    assert unknown_words("Please replace the two violet cubes on the left with a sphere, in a meadow at dusk") == []
+    assert unknown_words("a big sofa") == ["big", "sofa"]
 
 
 @pytest.mark.parametrize(
