@@ -95,9 +95,11 @@ def test_solver_carries_noise_to_a_known_gaussian():
 
 @pytest.mark.parametrize("order", [1, 2])
 def test_halving_the_steps_size_divides_the_error_by_two_to_the_order(order):
-    """dx/dt = t x carries 1 at t = 1 to exp(-1/2) at t = 0. The steps are uneven, as FLUX's are."""
-    ends = [solve(lambda x, t: t * x, torch.ones(1), Schedule(False).times(steps, 0), order) for steps in (40, 80)]
-    coarse, fine = (float(end) - np.exp(-0.5) for end in ends)
+    """dx/dt = t x carries 1 at t = 0.9 to exp(-0.4) at 0.1. At 1 and 0, DPM-Solver++'s steps would be infinite."""
+    grids = [0.1 + 0.8 * Schedule(False).times(steps, 0).double() for steps in (400, 800)]
+    ends = [solve(lambda x, t: t * x, torch.ones(1).double(), times, order) for times in grids]
+    exacts = [np.exp((times[-1] ** 2 - times[0] ** 2).item() / 2) for times in grids]
+    coarse, fine = (float(end) - exact for end, exact in zip(ends, exacts, strict=True))
     assert coarse / fine == pytest.approx(2**order, rel=0.15)
 
 
