@@ -45,7 +45,7 @@ class Phase(NamedTuple):
     decay: float  # the share of the steps over which the rate falls to zero
 
 
-PHASES = {
+PHASES = {  # a phase's place here is its seed, so new ones go at the end
     "stage1-read": Phase(1, Mix(64), 600, 0.008, 0.7),
     "stage1": Phase(1, Mix(64, whole=6, band=5, rgb_band=10), 1900, 0.0025, 0.8),
     "stage2-read": Phase(2, Mix(64), 600, 0.008, 0.7),

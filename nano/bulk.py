@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import trange
 
+from canvas360.storage import read_tensors, write_tensors
 from model import Canvas360
 
 
@@ -19,5 +19,5 @@ def encode_rows(model: Canvas360, pictures: Callable[[int], Tensor], rows: int, 
         for row in trange(rows, desc="rendering", unit="row"):
             x = pictures(row)
             latents.append(model.encode(x.flatten(0, -4)).unflatten(0, x.shape[:-3]).half().cpu())
-        save_file({"latents": torch.stack(latents).contiguous()}, cache)
-    return load_file(cache)["latents"]
+        write_tensors(cache, {"latents": torch.stack(latents).contiguous()}, {})
+    return read_tensors(cache)[0]["latents"]
