@@ -2,12 +2,8 @@
 
     python -m nano.build vae
     python -m nano.build base
-    python -m nano.build stage1-read --start FILE      the words alone. docs/nano.md says which file
-    python -m nano.build stage1
-    python -m nano.build stage2-read --start FILE
-    python -m nano.build stage2
-    python -m nano.build stage1-reread                 the words again, which the flow loss has held back
-    python -m nano.build stage1-settle
+    python -m nano.build stage1 --start FILE      docs/nano.md says which file
+    python -m nano.build stage2 --start FILE
 
 The result is in runs/nano/weights. To bundle it, copy that folder over nano/weights. With no base there, the adapters
 are trained on the bundled one.
@@ -19,54 +15,48 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from canvas360.adapters import read_adapter, write_adapter
 from canvas360.bases import load_base, load_vae, open_base
 from canvas360.checkpoint import RunFolder, lock_run
 from canvas360.cli.flags import COUNT, add_device_flag, add_plain_flag, make_parser
 from canvas360.devices import pick_device
-from canvas360.errors import InputError, short_errors
-from lora import new_factors
+from canvas360.errors import short_errors
+from lora import Factors, new_factors
 from model import Layout
 from nano import train_base, train_vae
 from nano.lessons import Pairs, Panoramas
-from nano.train_adapter import Mix, adapter_losses, add_updates, reading_losses
+from nano.train_adapter import Mix, adapter_losses, add_updates
 from recipe import Recipe
 from trainer import Trainer
 
 
 class Phase(NamedTuple):
-    """Of an adapter's training. Each continues the one before it in its stage."""
+    """An adapter's training."""
 
     stage: int
     mix: Mix
     steps: int
     lr: float
-    decay: float  # the share of the steps over which the rate falls to zero
+    rank: int
+    rows: int
 
 
-PHASES = {  # a phase's place here is its seed, so new ones go at the end
-    "stage1-read": Phase(1, Mix(64), 600, 0.008, 0.7),
-    "stage1": Phase(1, Mix(64, whole=6, band=5, rgb_band=10), 1900, 0.0025, 0.8),
-    "stage2-read": Phase(2, Mix(64), 600, 0.008, 0.7),
-    "stage2": Phase(2, Mix(32, whole=7, band=13), 2400, 0.003, 0.8),
-    "stage1-reread": Phase(1, Mix(96), 600, 0.003, 0.9),
-    "stage1-settle": Phase(1, Mix(64, whole=10, band=6), 140, 0.0005, 0.9),
+PHASES = {
+    "stage1": Phase(1, Mix(128, whole=7, band=4, rgb_band=7), steps=1900, lr=0.002, rank=64, rows=4000),
+    "stage2": Phase(2, Mix(48, whole=10, band=10), steps=3600, lr=0.002, rank=128, rows=10_000),
 }
-ROWS = {1: 4000, 2: 10_000}  # of each stage
 SCENES = {"vae": 1500, "base": 8000}
 GUIDANCE = 2.0  # for sampling stage 1. More bends its depth
 
 
-def start_of(args: argparse.Namespace) -> Path | None:
-    """The adapter that the phase continues."""
-    names = [name for name, phase in PHASES.items() if phase.stage == PHASES[args.phase].stage]
-    if args.start or args.phase == names[0]:
-        return args.start
-    before = names[names.index(args.phase) - 1]
-    if not (path := args.out / before / "adapter.safetensors").exists():
-        raise InputError(f"{args.phase} continues {path}. Run the phase {before} first.")
-    return path
+def widened(factors: Factors, rank: int) -> Factors:
+    """The same update at a higher rank. A's new rows are as large as its old ones, so that they count at once."""
+    return {
+        name: (torch.cat([a, a.std() * torch.randn(rank - len(a), a.shape[1])]), F.pad(b, (0, rank - len(a))))
+        for name, (a, b) in factors.items()
+    }
 
 
 def layout_of(stage: int, recipe: Recipe) -> Layout:
@@ -79,20 +69,20 @@ def layout_of(stage: int, recipe: Recipe) -> Layout:
 
 def train_adapter(args: argparse.Namespace) -> None:
     phase = PHASES[args.phase]
-    start = start_of(args)
     weights = args.out / "weights"
     run = args.out / args.phase
-    rows = args.scenes or ROWS[phase.stage]
+    rows = args.scenes or phase.rows
     base = open_base(str(weights) if (weights / "transformer").exists() else "nano", phase.stage)
-    recipe = replace(base.recipe, max_steps=args.max_steps or phase.steps, lr=phase.lr, decay=phase.decay)
-    recipe = replace(recipe, batch_size=1, val_samples=4, save_every=100, seed=list(PHASES).index(args.phase))
+    recipe = replace(base.recipe, max_steps=args.max_steps or phase.steps, lr=phase.lr, decay=0.9, rank=phase.rank)
+    recipe = replace(recipe, batch_size=1, val_samples=4, save_every=100, seed=10 + phase.stage)
     layout = layout_of(phase.stage, recipe)
 
     model = load_base(base, layout).to(pick_device(args.device), torch.float32)
     torch.manual_seed(recipe.seed)
     factors = new_factors(model.dit, recipe.targets, recipe.rank)
-    if start:
-        factors |= {name.removeprefix("dit."): pair for name, pair in read_adapter(start).factors.items()}
+    if args.start:
+        start = {name.removeprefix("dit."): pair for name, pair in read_adapter(args.start).factors.items()}
+        factors |= widened(start, recipe.rank)
     factors = add_updates(model.dit, factors)
 
     def export() -> None:
@@ -103,7 +93,7 @@ def train_adapter(args: argparse.Namespace) -> None:
         folder = RunFolder(run, asdict(recipe) | {"scenes": rows})
         cache = args.out / f"stage{phase.stage}-latents-{rows}-{base.fingerprint}.safetensors"
         source = (Panoramas if phase.stage == 1 else Pairs)(model, rows, cache)
-        losses = (adapter_losses if phase.mix.whole else reading_losses)(model, source, phase.mix, recipe)
+        losses = adapter_losses(model, source, phase.mix, recipe)
         Trainer(model.dit, losses, recipe, folder).train(recipe.steps(rows, 1), export, preview=lambda step: None)
 
 
@@ -140,7 +130,7 @@ def main(argv: list[str] | None = None) -> None:
     add_plain_flag(parts.add_argument)
     adapters = parser.add_argument_group("for the adapters' phases")
     add_device_flag(adapters.add_argument)
-    adapters.add_argument("--start", type=Path, metavar="FILE", help="adapter to continue (default: the phase before)")
+    adapters.add_argument("--start", type=Path, metavar="FILE", help="adapter to continue (default: a new one)")
     args = parser.parse_args(argv)
     (train_adapter if args.phase in PHASES else train_part)(args)
 

@@ -1,16 +1,36 @@
-"""Where the bundled adapters put an object: where the prompt says, or else in view.
+"""What the bundled adapters draw where a prompt is silent: objects in view, in colours that stand out.
 
-If an object could be anywhere, the noise would choose its place, and every token would have to agree on that choice. A
-model this small often draws it twice, or not at all.
+If an object could be anywhere, the noise would choose its place and size, and every token would have to agree on that
+choice. A model this small often draws it twice, or out of shape.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nano.descriptions import SIDES, Named
+from nano.world import COLOURS, SHAPES, Scene, SceneObject
 
 SPOTS = SIDES | {"front left": -45, "front right": 45}  # their yaws
-JITTER = 10  # degrees either way
-IN_THE_WAY = 79  # degrees from the front, within which an object keeps another from being added there
+DISTANCE = 1.45  # metres
+IN_THE_WAY = 73  # degrees from the front, within which an object keeps another from being added there
+
+
+def posed(thing: SceneObject, scene: Scene, yaw: float) -> SceneObject:
+    """At `yaw` in the scene's panorama, at its usual size, and with an edge towards the camera."""
+    bearing = math.radians(scene.yaw + yaw)
+    radius, height = SHAPES[thing.shape]
+    x, z = DISTANCE * math.sin(bearing), DISTANCE * math.cos(bearing)
+    return replace(thing, x=x, z=z, radius=radius, height=height, yaw=scene.yaw + yaw + 35)
+
+
+def contrasting(things: Sequence[SceneObject]) -> list[str]:
+    """The colours that a wall or floor may have if the prompt gives it none: the three least like the objects'."""
+
+    def distance(colour: str) -> float:
+        return min(math.dist(COLOURS[colour], COLOURS[thing.colour]) for thing in things)
+
+    return sorted(COLOURS, key=distance)[-3:] if things else list(COLOURS)
 
 
 def placed(things: Sequence[Named]) -> tuple[Named, ...]:

@@ -62,12 +62,6 @@ def reading_loss(text: Tensor, requests: Sequence[Request]) -> Tensor:
     return F.binary_cross_entropy_with_logits(fact_logits(text), truth, reduction="sum") / len(requests)
 
 
-def drift(text: Tensor, before: Tensor) -> Tensor:
-    """How far the channels that spell no word have moved. The picture's tokens already know how to read those."""
-    ours, theirs = (F.layer_norm(x, x.shape[-1:])[..., len(WORDS) :] for x in (text, before))
-    return F.mse_loss(ours, theirs)
-
-
 def read_alone(dit: FluxDiT, text: Text, t: Tensor) -> Tensor:
     """The text tokens [B, L, C] after the first block, with no picture beside them."""
     vec = dit.time_text_embed(t, t, text.pooled).detach()

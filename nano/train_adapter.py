@@ -1,12 +1,11 @@
 """Trains a bundled adapter on the paper's losses, with three savings that let a CPU core do it in an hour.
 
-`reading.py` teaches the words directly. Most samples are only the band of rows where objects stand. And the objects'
-columns count for more. None of that is in the paper, or in `pretrain.py` and `finetune.py`.
+`reading.py` teaches the words directly. Most samples are only the band of rows where objects stand. And objects
+and holes count for more. None of that is in the paper, or in `pretrain.py` and `finetune.py`.
 """
 
 import random
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,22 +14,19 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from canvas360.seeds import generator_for, seed_for
-from canvas360.sphere import pixel_centres
 from flow import interpolate, shift_time
-from flux_dit import pack
 from lora import Factors, linear_layers
 from losses import stage1_losses
 from model import Canvas360
 from nano.descriptions import Description, Request
 from nano.lessons import Lesson, Pairs, Panoramas
-from nano.reading import drift, read_alone, reading_loss
+from nano.reading import read_alone, reading_loss
 from padding import add_ghosts
 from recipe import Recipe
 from trainer import Losses
 
 BAND = slice(2, 7)  # of the eight rows of tokens
-BESIDE_OBJECTS = 0.3  # the weight of the other columns
-READING_WEIGHT = 0.01
+READING_WEIGHT = 0.03
 NO_PROMPT = 0.03  # the share of samples without one, for classifier-free guidance
 
 
@@ -38,8 +34,8 @@ class Mix(NamedTuple):
     """How many samples of each kind make a step."""
 
     captions: int  # with no picture
-    whole: int = 0
-    band: int = 0
+    whole: int
+    band: int
     rgb_band: int = 0  # with no depth
 
 
@@ -88,43 +84,21 @@ def times(count: int, band: bool, recipe: Recipe, generator: torch.Generator) ->
     return shift_time(quantiles, recipe.t_shift)
 
 
-def column_weights(yaws: Sequence[float], width: int) -> Tensor:
-    """[W], for a sample with objects at `yaws`."""
-    apart = (180 * pixel_centres(width)[:, None] - torch.tensor(yaws) + 180) % 360 - 180  # [W, objects]
-    return torch.where((apart.abs() < 34).any(1) | (not yaws), 1, BESIDE_OBJECTS)
-
-
 def weighted_loss(
     model: Canvas360, lessons: Sequence[Lesson], band: bool, recipe: Recipe, generator: torch.Generator
 ) -> Tensor:
     """Eq. 6, which for stage 2's one image is Eq. 2."""
-    both = pack(torch.stack([lesson.latents for lesson in lessons])).to(model.device)  # [B, 2, H, W, D]
-    x0, context = both[:, :, BAND if band else slice(None)].tensor_split([len(model.layout.offsets)], dim=1)
+    rows = BAND if band else slice(None)
+    both = torch.stack([lesson.tokens[:, rows] for lesson in lessons]).to(model.device)  # [B, 2, H, W, D]
+    x0, context = both.tensor_split([len(model.layout.offsets)], dim=1)
     x1 = torch.randn(x0.shape, generator=generator).to(model.device)
     t = times(len(lessons), band, recipe, generator).to(model.device)
     text = model.encode_text([lesson.caption for lesson in lessons])
     v = model.velocity(interpolate(x0, x1, t), t, text, recipe.guidance, context)
 
-    weights = torch.stack([column_weights(lesson.yaws, x0.shape[3]) for lesson in lessons]).to(model.device)
-    scale = add_ghosts(weights.sqrt()[:, None, None, :, None], model.layout.padding)
+    weights = torch.stack([lesson.weights[rows] for lesson in lessons]).to(model.device)  # [B, H, W]
+    scale = add_ghosts(weights.sqrt()[:, None, :, :, None], model.layout.padding)
     return stage1_losses(scale * v, scale * add_ghosts(x1 - x0, model.layout.padding), recipe.sim_weight)["loss"]
-
-
-def reading_losses(model: Canvas360, source: Panoramas | Pairs, mix: Mix, recipe: Recipe) -> Losses:
-    """With no pictures at all. The text's other channels are held to what they are at the start."""
-    start = deepcopy(model.dit).requires_grad_(False)
-
-    def losses(indices: range) -> dict[str, Tensor]:
-        rng = random.Random(seed_for(recipe.seed, "lessons", indices[0]))
-        requests, captions = zip(*(source.draw_words(rng) for _ in range(mix.captions)), strict=True)
-        t = times(mix.captions, False, recipe, generator_for(recipe.seed, "noise", indices[0])).to(model.device)
-        text = model.encode_text(captions)
-        tokens = read_alone(model.dit, text, t)
-        reading = reading_loss(tokens, requests)
-        drifted = drift(tokens, read_alone(start, text, t))
-        return {"loss": READING_WEIGHT * (reading + 5 * drifted), "reading_loss": reading, "drift_loss": drifted}
-
-    return losses
 
 
 def adapter_losses(model: Canvas360, source: Panoramas | Pairs, mix: Mix, recipe: Recipe) -> Losses:

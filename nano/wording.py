@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from nano import NANO
 from nano.descriptions import Description, Named
-from nano.world import with_article
+from nano.world import COLOURS, SHAPES, with_article
 
 SYNONYMS = {
     "ball": ("sphere", "orb"),
@@ -64,6 +64,7 @@ FRAMES = (
     "{things}, {setting}",
     "{setting}. there is {things}",
     "{setting} {filler} {things}",
+    "{filler} {filler} {things} in {setting}",
     "there is {things} in {setting}",
     "in {setting}, {things}",
     "a photo of {head} with {all}",
@@ -93,10 +94,14 @@ EDIT_FRAMES = (
     "{filler} {edit}",
     "{edit} {filler}",
     "{edit}, {filler}",
+    "{edit}, {filler} {filler}",
+    "{filler}, {edit}",
 )
 HELD_OUT = ("{head} that has {all}", "{things} inside {setting}", "we see {things} in {setting}", "{setting}; {things}")
 HELD_OUT_EDITS = ("could you {edit}", "{edit} for us", "kindly {edit}", "{edit}, thanks")
 
+LETTERS = re.sub("[^a-z]", "", FILLERS)  # about as common as in English
+NOT_MADE_UP = " ".join([*HELD_OUT, *HELD_OUT_EDITS, *COLOURS, *SHAPES])
 MAX_TOKENS = 25  # of T5's 32, after its two marks and a task's five words
 
 
@@ -178,8 +183,14 @@ def place_phrases(said: Description, rng: random.Random) -> tuple[str, list[str]
     return rng.choices([with_article(head), f"the {head}", head], [8, 1, 1])[0], parts
 
 
+def filler(rng: random.Random) -> str:
+    """Half are made up. A word that the tokenizer lacks is spelt out, and its letters must not pass for a noun's."""
+    word = "".join(rng.choices(LETTERS, k=rng.randint(2, 6)))
+    return word if rng.random() < 0.5 and word not in NOT_MADE_UP else rng.choice(FILLERS.split())
+
+
 def fill_in(frame: str, rng: random.Random, **slots: str) -> str:
-    sentence = re.sub("{filler}", lambda _: rng.choice(FILLERS.split()), frame).format(**slots)
+    sentence = re.sub("{filler}", lambda _: filler(rng), frame).format(**slots)
     return sentence + "." if rng.random() < 0.15 else sentence
 
 

@@ -196,7 +196,8 @@ def measure(model: Canvas360, cases: Sequence[Case], seeds: Sequence[int]) -> tu
     cells = []
     for case, result in zip(cases[:30], results, strict=False):
         cells += [(case.prompt, context_for(case.canvas, HEIGHT)[0]), ("", result)]
-    return figures | {"seam": seam_ratio(torch.stack(results))}, cells
+    given = torch.stack([context_for(case.canvas, HEIGHT)[0] for case in cases])
+    return figures | {"seam": seam_ratio(torch.stack(results)), "seam of the input": seam_ratio(given)}, cells
 
 
 def read_photos(folder: Path) -> list[Tensor]:

@@ -8,16 +8,18 @@ import torch
 from torch import nn
 
 from canvas360.loading import load_model
-from flux_dit import FluxDiT
+from flux_dit import FluxDiT, pack
+from nano.build import widened
 from nano.counting import read_picture
 from nano.descriptions import Description, Named, Request
-from nano.lessons import FIRST_TASK, Pairs, placed_scene
+from nano.lessons import FIRST_TASK, Pairs, Panoramas, placed_scene, what_matters
 from nano.placing import placed
 from nano.reading import FACTS, WORDS, fact_logits, read_alone, true_facts
 from nano.render import render_panorama
-from nano.tasks import make_task
-from nano.train_adapter import BAND, add_updates, column_weights, for_bands
+from nano.tasks import Task, make_task
+from nano.train_adapter import BAND, add_updates, for_bands
 from nano.unseen import is_countable
+from nano.world import COLOURS
 
 
 def test_objects_with_no_side_stand_in_view():
@@ -47,10 +49,40 @@ def test_an_addition_is_turned_to_its_side_and_weighted_there(tmp_path, monkeypa
     yaws = {"left": [-90], "right": [90], "front": [0], "behind": [180], None: [0, 180]}
     for seed in range(40):
         lesson = pairs.draw(random.Random(seed), validating=False, band=True)
-        column = int((lesson.latents[0] - lesson.latents[1]).square().sum((0, 1)).argmax())  # of 32
+        column = int((lesson.tokens[0] - lesson.tokens[1]).square().sum((0, 2)).argmax())  # of 16
         allowed = yaws[lesson.asked.said.things[0].side]
-        assert any(math.cos(math.radians(column * 11.25 - 174 - yaw)) > 0.8 for yaw in allowed)
-        assert column_weights(lesson.yaws, 32)[column] == 1
+        assert any(math.cos(math.radians(column * 22.5 - 169 - yaw)) > 0.8 for yaw in allowed)
+        assert lesson.weights[:, column].min() == 1
+
+
+def test_a_hole_counts_for_more_than_what_is_copied():
+    model = load_model(stage=2)
+    picture = render_panorama(placed_scene(0)[0], 128)[0]
+    with_hole = picture.clone()
+    with_hole[:, 32:80, 64:128] = -1
+    found = what_matters(Task("inpaint", None, None), 0, pack(model.encode(torch.stack([picture, with_hole]))))
+    assert found[2:5, 4:8].all()
+    assert not found[:, 10:].any()
+
+
+def test_an_unnamed_wall_or_floor_never_has_an_objects_colour(tmp_path):
+    panoramas = Panoramas(load_model(), 1, tmp_path / "latents.safetensors")
+    rng = random.Random(0)
+    unnamed = []
+    for scene, named in map(placed_scene, range(2000)):
+        said = panoramas.words(scene, named, rng)[0].said
+        if said.place == "room":
+            colours = [getattr(scene.place, part) for part in ("walls", "floor") if not getattr(said, part)]
+            assert not {thing.colour for thing in scene.things}.intersection(colours)
+            unnamed += colours
+    assert set(unnamed) == set(COLOURS)
+
+
+def test_a_wider_adapter_starts_as_the_same_update():
+    a, b = torch.randn(2, 5), torch.randn(3, 2)
+    wide_a, wide_b = widened({"layer": (a, b)}, 4)["layer"]
+    assert torch.linalg.matrix_rank(wide_a) == 4
+    torch.testing.assert_close(wide_b @ wide_a, b @ a)
 
 
 def test_a_fact_needs_all_its_words_in_one_token():

@@ -6,11 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
-from conftest import read_log, weights
+from conftest import read_log
 from PIL import Image
 from playwright.sync_api import sync_playwright
-from safetensors.torch import load_file
 
 import sample
 from canvas360.adapters import read_adapter
@@ -78,20 +76,13 @@ def test_the_weights_stay_small():
 def test_building_nano_from_nothing(monkeypatch):
     for phase in (train_vae, train_base):
         monkeypatch.setattr(phase, "RECIPE", replace(phase.RECIPE, val_samples=7))
-    mixes = {"stage1-read": Mix(8), "stage1": Mix(4, 1, 1, 1), "stage2-read": Mix(8), "stage2": Mix(4, 1, 1)}
-    phases = {name: build.PHASES[name]._replace(lr=5e-4, mix=mix) for name, mix in mixes.items()}
+    phases = {name: phase._replace(lr=5e-4, mix=Mix(4, 1, 1)) for name, phase in build.PHASES.items()}
     monkeypatch.setattr(build, "PHASES", phases)
-    with pytest.raises(SystemExit, match="Run the phase stage1-read first"):
-        build.main(["stage1"])
     for phase in ("vae", "base", *phases):
-        start = ["--start", "runs/nano/weights/stage1.safetensors"] if phase == "stage2-read" else []
+        start = ["--start", "runs/nano/weights/stage1.safetensors"] if phase == "stage2" else []
         build.main([phase, "--plain", "--scenes", "8", "--batch-size", "7", "--max-steps", "5", *start])
         log = read_log(f"runs/nano/{phase}")
         assert log[-1]["val_loss"] < log[0]["val_loss"], phase
-    bundled = load_file("runs/nano/weights/stage1.safetensors")
-    for phase, is_bundled in {"stage1-read": False, "stage1": True}.items():
-        trained = weights(f"runs/nano/{phase}")
-        assert all(torch.equal(trained[name], bundled[name]) for name in trained) == is_bundled
 
     built = shutil.move("runs/nano/weights", "moved")
     assert {path.relative_to(built) for path in Path(built).rglob("*")} == {
