@@ -1,7 +1,7 @@
 """Tests the paper's claims on a small FLUX that has seen only perspective views.
 
     python -m scripts.ablate               on the accelerator, if there is one
-    python -m scripts.ablate --seeds 2     a first report. More seeds later add to it
+    python -m scripts.ablate --seeds 6     more seeds add to a finished run
 
 It encodes its data, trains the base, trains and measures nine adapters for each seed, and writes the tables and
 pictures of docs/ablations.md to --out. It resumes if stopped. scripts/ablation/plan.py has the design.
@@ -41,23 +41,31 @@ def chains() -> Iterable[list[str]]:
             yield [first, *(name for name, run in RUNS.items() if run.start == first)]
 
 
-def run_all(pool: Executor, experiment: Experiment, seeds: int) -> None:
-    first_jobs = []
+def prepare(pool: Executor, experiment: Experiment) -> None:
+    jobs = []
     prepare_base(experiment.out / "base", experiment.sizes)
     if not is_trained(experiment.out / "base"):
         wait_for("Encoding views", encode(pool, experiment, "views"))
-        first_jobs.append(pool.submit(experiment.train_base))
-    first_jobs += encode(pool, experiment, "panoramas") + encode(pool, experiment, "pairs")
-    wait_for("Training the base, and encoding panoramas", first_jobs)
+        jobs.append(pool.submit(experiment.train_base))
+    jobs += encode(pool, experiment, "panoramas") + encode(pool, experiment, "pairs")
+    wait_for("Training the base, and encoding panoramas", jobs)
 
-    jobs = []
-    if not (experiment.out / "controls" / "figures.json").exists():
-        jobs.append(pool.submit(experiment.measure_controls))
+
+def submit_seed(pool: Executor, experiment: Experiment, seed: int) -> list[Future[None]]:
+    unfinished = [names for names in chains() if not all(experiment.is_measured(seed, name) for name in names)]
+    return [pool.submit(experiment.train_and_measure, seed, names) for names in unfinished]
+
+
+def run_seeds(pool: Executor, experiment: Experiment, seeds: int) -> None:
+    """All are queued at once, so that no worker idles. The report is rewritten as each seed ends."""
+    has_controls = (experiment.out / "controls" / "figures.json").exists()
+    controls = [] if has_controls else [pool.submit(experiment.measure_controls)]
+    jobs = [submit_seed(pool, experiment, seed) for seed in range(seeds)]
+    wait_for("Measuring the controls", controls)
     for seed in range(seeds):
-        for names in chains():
-            if not all(experiment.is_measured(seed, name) for name in names):
-                jobs.append(pool.submit(experiment.train_and_measure, seed, names))
-    wait_for("Training and measuring adapters", jobs)
+        wait_for(f"Training and measuring seed {seed}", jobs[seed])
+        write_tables(experiment.out, seed + 1)
+        draw_pictures(experiment.out)
 
 
 @short_errors()
@@ -79,9 +87,8 @@ def main(argv: list[str] | None = None) -> None:
         write_json(args.out / "sizes.json", settings)
         print(f"Each run logs its progress in a .txt file under {args.out}", flush=True)
         with worker_pool(args.workers) as pool:
-            run_all(pool, experiment, args.seeds)
-        write_tables(args.out, args.seeds)
-        draw_pictures(args.out)
+            prepare(pool, experiment)
+            run_seeds(pool, experiment, args.seeds)
     print(f"Wrote report.md, seams.png, ladder.png and completion.png in {args.out}")
 
 

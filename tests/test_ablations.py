@@ -23,7 +23,7 @@ from scripts.ablation import base, data, runs
 from scripts.ablation.controls import controls
 from scripts.ablation.draw import draw
 from scripts.ablation.floor_line import WORST, floor_error, floor_line
-from scripts.ablation.measure import colour_names, measure_panoramas, object_overlap
+from scripts.ablation.measure import colour_names, measure_panoramas, object_overlap, seam_jump
 from scripts.ablation.plan import Claim, Sampler, Sizes
 from scripts.ablation.report import claim_row
 from scripts.ablation.verdict import gain
@@ -41,10 +41,17 @@ def test_each_measure_notices_its_own_fault():
     assert true["floor_error"] < 0.3 and true["depth_error"] < 0.4 and true["overlap"] > 0.8
     assert true["colours"] == 1 and true["dark"] == 0 and true["frechet"] < 0.01
     assert wavy["floor_error"] == pytest.approx(2 * 2 / math.pi, abs=0.3)  # the mean size of a sine
-    assert cropped["seam"] > 2 * true["seam"]
+    assert cropped["seam"] > 2 * true["seam"] and cropped["seam_jump"] > 2 * true["seam_jump"]
     assert dim["dark"] == 1 and dim["frechet"] > 1
     assert turned["depth_error"] > 1.5
     assert shuffled["colours"] == 0 and shuffled["overlap"] < 0.3
+
+
+def test_the_seam_jump_is_a_geometric_mean():
+    stairs = (torch.arange(256) // 16 * 0.1).expand(3, 128, 256)  # 0.1 at each token, and 1.5 at the seam
+    stripes = (torch.arange(256) // 16 % 2 * 1.0).expand(3, 128, 256)
+    assert seam_jump(stripes[None]) == pytest.approx(1)
+    assert seam_jump(torch.stack([stairs, stripes])) == pytest.approx(math.sqrt(15), rel=0.01)
 
 
 def test_a_picture_with_no_room_gets_the_worst_floor_error():

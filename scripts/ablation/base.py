@@ -21,6 +21,7 @@ from flux_dit import pack
 from losses import flow_loss
 from nano import NANO, train_base
 from nano.save import save_part
+from recipe import Recipe
 from rope import image_ids
 from scripts.ablation.data import VALIDATION_ROWS, EncodedRows
 from scripts.ablation.plan import Sizes
@@ -28,7 +29,7 @@ from trainer import Trainer
 
 CONFIG = replace(train_base.CONFIG, num_single_layers=3)
 TEXT_LENGTH = 32
-RECIPE = replace(train_base.RECIPE, val_samples=VALIDATION_ROWS, compile=False)
+RECIPE = replace(train_base.RECIPE, val_samples=VALIDATION_ROWS)
 
 
 def prepare_base(weights: Path, sizes: Sizes) -> None:
@@ -63,11 +64,12 @@ def is_trained(weights: Path) -> bool:
     return any((weights / "transformer").glob("*.safetensors"))
 
 
-def train_on_views(views: EncodedRows, sizes: Sizes, run: Path, weights: Path, device: str, precision: str) -> None:
+def train_on_views(views: EncodedRows, recipe: Recipe, run: Path, weights: Path, device: str) -> None:
     """The DiT goes into `weights` only once it is finished."""
-    recipe = replace(RECIPE, max_steps=sizes.base_steps, batch_size=sizes.base_batch, precision=precision)
     torch.manual_seed(recipe.seed)
     dit = train_base.new_dit(CONFIG).to(device)
+    if recipe.compile:
+        dit.compile_blocks()
 
     captions = sorted({"", *views.captions.values()})
     caption_index = {caption: index for index, caption in enumerate(captions)}
@@ -90,10 +92,10 @@ def train_on_views(views: EncodedRows, sizes: Sizes, run: Path, weights: Path, d
         x0 = grids[view].flatten(1, 2)  # [B, N, D]
         x1 = torch.randn(x0.shape, generator=generator).to(device)
         t = shift_time(torch.rand(len(x0), generator=generator), recipe.t_shift).to(device)
-        with autocast(x0.device, DTYPES[precision]):
+        with autocast(x0.device, DTYPES[recipe.precision]):
             v = dit(interpolate(x0, x1, t), ids, t, torch.ones_like(t), text.tokens[caption], text.pooled[caption])
         return {"loss": flow_loss(v, x1 - x0)}
 
     folder = RunFolder(run, asdict(recipe) | {"data": views.identity()})
-    Trainer(dit, losses, recipe, folder).train(sizes.base_steps, lambda: None, lambda step: None)
+    Trainer(dit, losses, recipe, folder).train(recipe.steps(len(views), 1), lambda: None, lambda step: None)
     save_part(dit.cpu(), CONFIG, weights / "transformer")

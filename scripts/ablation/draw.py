@@ -24,7 +24,7 @@ def draw(
         return add_ghosts(trained_velocity(*inputs)[..., 1:-1, :], layout.padding)
 
     velocity = trained_velocity if sampler.average_ghosts else without_ghosts
-    batch_size = 8 if model.device.type == "cpu" else 256
+    batch_size = 16 if model.device.type == "cpu" else 256
     pictures = []
     with patch.multiple(model, layout=layout, velocity=velocity):
         for first in range(0, len(captions), batch_size):

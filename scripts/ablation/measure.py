@@ -10,7 +10,7 @@ from torch import Tensor
 from canvas360.depth import picture_to_depth
 from canvas360.metrics.moments import Moments, frechet
 from canvas360.metrics.psnr import psnr
-from canvas360.metrics.seam import seam_ratio
+from canvas360.metrics.seam import TOKEN, seam_ratio
 from canvas360.sphere import pixel_centres
 from nano.judge import FIRST_THING_ROW, HEIGHT, NAMES, REACH, name_pixels, silhouettes
 from nano.pairs import Pair
@@ -22,6 +22,7 @@ from vae import VAE
 
 Figures = dict[str, float]  # a measure's name -> its mean over the samples
 DARK = 0.75  # of the true room's brightness
+FAINTEST = 1e-3  # a jump of an eighth of a grey level, so that a flat picture has a logarithm
 
 
 def batches(pictures: Tensor) -> Sequence[Tensor]:
@@ -33,6 +34,16 @@ def colour_names(pictures: Tensor) -> Tensor:
     with pictures.device:
         names = [name_pixels(batch.transpose(0, 1).flatten(1, 2)) for batch in batches(pictures)]
     return torch.cat(names).unflatten(0, (len(pictures), HEIGHT))
+
+
+def seam_jump(pictures: Tensor) -> Tensor:
+    """The geometric mean, over pictures, of the jump across the seam over that at the other token boundaries.
+
+    The seam ratio's arithmetic means are ruled by the few pictures in which a door's edge happens to lie on the seam.
+    """
+    jumps = (pictures - pictures.roll(1, -1))[..., ::TOKEN].abs().mean((1, 2))  # [N, boundaries], the seam first
+    logs = (jumps + FAINTEST).log()
+    return (logs[:, 0].mean() - logs[:, 1:].mean()).exp()
 
 
 def object_overlap(names: Tensor, rooms: Sequence[Scene]) -> Tensor:
@@ -69,6 +80,7 @@ def measure_panoramas(pictures: Tensor, rooms: Sequence[Scene], vae: VAE, true_l
     true_colours = torch.tensor([[NAMES.index(colour) for colour in colours_of(room)] for room in rooms])
     true_brightness = torch.stack([render_panorama(room, HEIGHT // 8)[0].mean() + 1 for room in rooms])
     figures: dict[str, float | Tensor] = {
+        "seam_jump": seam_jump(rgb),
         "seam": seam_ratio(rgb),
         "floor_error": floor_error(line).mean(),
         "overlap": object_overlap(names, rooms).mean(),

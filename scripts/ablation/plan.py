@@ -13,7 +13,7 @@ class Sizes:
     base_batch: int = 128
     rooms: int = 1024  # panoramas for stage 1, and as many pairs for stage 2
     steps: int = 500  # of each stage
-    batch: int = 32
+    batch: int = 16
     lr: float = 0.004
     samples: int = 256  # for each seed and sampler. Stage 2 draws half as many
     solver_steps: int = 28  # Appendix C
@@ -73,18 +73,21 @@ class Claim(NamedTuple):
 
 
 PAPER_CLAIMS = [
-    Claim("Velocity padding closes the seam better than copied columns", "seam", "velocity/plain", "copy/plain"),
-    Claim("Velocity padding closes the seam better than no padding", "seam", "velocity/plain", "none/plain"),
+    Claim("Velocity padding closes the seam better than copied columns", "seam_jump", "velocity/plain", "copy/plain"),
+    Claim("Velocity padding closes the seam better than no padding", "seam_jump", "velocity/plain", "none/plain"),
     Claim("Depth, with its offset and L_sim, improves RGB's geometry", "floor_error", "full/plain", "velocity/plain"),
     Claim("The position offset prevents dark outputs", "dark", "offset/plain", "depth/plain"),
     Claim("L_sim improves the pictures further", "frechet", "full/plain", "offset/plain"),
     Claim("Stage 2 completes better from stage 1 than from the base", "psnr", "from-stage-1/plain", "from-base/plain"),
     Claim("It does so at equal steps in all, too", "psnr", "from-stage-1/plain", "from-base-longer/plain"),
 ]
+# Each switch is on by default. It goes off if it harms the pictures, or raises the seam jump to above 1.
 SAMPLING_CLAIMS = [
-    Claim("The wrapping VAE", "seam", "velocity/plain", "velocity/stock-vae"),
-    Claim("Random yaw, with velocity padding", "seam", "velocity/turned", "velocity/plain"),
-    Claim("Random yaw, with no padding", "seam", "none/turned", "none/plain"),
-    Claim("Ghosts for an adapter that trained without them", "seam", "none/ghosts-added", "none/plain"),
-    Claim("Averaging each ghost with its twin", "seam", "velocity/plain", "velocity/ghosts-dropped"),
+    Claim("The wrapping VAE closes the seam", "seam_jump", "velocity/plain", "velocity/stock-vae"),
+    Claim("Ghosts close it for an adapter that trained without them", "seam_jump", "none/ghosts-added", "none/plain"),
+    Claim("Averaging each ghost with its twin closes it", "seam_jump", "velocity/plain", "velocity/ghosts-dropped"),
+    Claim("Random yaw closes it, with no padding", "seam_jump", "none/turned", "none/plain"),
+    Claim("Random yaw closes it, with velocity padding", "seam_jump", "velocity/turned", "velocity/plain"),
+    Claim("Random yaw improves the geometry", "floor_error", "velocity/turned", "velocity/plain"),
+    Claim("Random yaw improves the object", "overlap", "velocity/turned", "velocity/plain"),
 ]

@@ -12,6 +12,11 @@ import torch
 from tqdm import tqdm
 
 
+def start_worker() -> None:
+    torch.set_num_threads(1)
+    torch._dynamo.config.recompile_limit = 32  # each length of sequence is compiled for training and for sampling
+
+
 @contextmanager
 def worker_pool(workers: int) -> Iterator[Executor]:
     """On a fault or a signal the workers are killed, as they would otherwise start the jobs in their queue."""
@@ -28,7 +33,7 @@ def worker_pool(workers: int) -> Iterator[Executor]:
 
     handlers = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker)
         yield pool
         pool.shutdown()
     finally:

@@ -24,6 +24,7 @@ class Measure(NamedTuple):
 
 
 MEASURES = {
+    "seam_jump": Measure("Seam jump", ".2f"),
     "seam": Measure("Seam ratio", ".2f"),
     "floor_error": Measure("Floor-line error, px", ".3f"),
     "overlap": Measure("Object IoU", ".3f", higher_is_better=True),
@@ -58,12 +59,12 @@ STAGE2 = {
     "From the base, twice the steps": "from-base-longer/plain",
     "From stage 1": "from-stage-1/plain",
 }
-PANORAMA_MEASURES = ["seam", "floor_error", "overlap", "frechet", "colours", "dark", "depth_error"]
+PANORAMA_MEASURES = ["seam_jump", "seam", "floor_error", "overlap", "frechet", "colours", "dark", "depth_error"]
 TABLES = {
-    "Padding": (PADDING, PANORAMA_MEASURES[:4]),
-    "Depth": (DEPTH, PANORAMA_MEASURES[1:]),
+    "Padding": (PADDING, PANORAMA_MEASURES[:5]),
+    "Depth": (DEPTH, PANORAMA_MEASURES[2:]),
     "Stage 2": (STAGE2, ["inpaint_psnr", "outpaint_psnr", "floor_error", "seam"]),
-    "Samplers": (SAMPLERS, PANORAMA_MEASURES[:4]),
+    "Samplers": (SAMPLERS, PANORAMA_MEASURES[:5]),
 }
 
 

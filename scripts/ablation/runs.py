@@ -9,7 +9,7 @@ seed*/RUN/figures.json        a run's measures, beside its adapter and its first
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 import finetune
 import pretrain
+from canvas360.devices import DTYPES
 from canvas360.loading import load_model
 from canvas360.prompts import instruction
 from canvas360.sheets import save_sheet
@@ -26,6 +27,7 @@ from nano.judge import HEIGHT
 from nano.pairs import render_pair
 from nano.unseen import FIRST_SEED, plain_rooms
 from nano.world import Scene, describe
+from scripts.ablation.base import RECIPE as BASE_RECIPE
 from scripts.ablation.base import train_on_views
 from scripts.ablation.controls import controls
 from scripts.ablation.data import EncodedRows, completion, open_rows
@@ -78,11 +80,21 @@ class Experiment:
 
     def train_base(self) -> None:
         run = self.out / "base-run"
+        recipe = replace(BASE_RECIPE, max_steps=self.sizes.base_steps, batch_size=self.sizes.base_batch)
+        recipe = replace(recipe, precision=self.precision, compile=self.compile)
         with logged_to(run):
-            train_on_views(self.rows("views", 1), self.sizes, run, self.out / "base", self.device, self.precision)
+            train_on_views(self.rows("views", 1), recipe, run, self.out / "base", self.device)
+
+    def load(self, adapter: Path | str, padding: str | None = None) -> Canvas360:
+        """In fp32 first, which merges the adapter: at this width, a LoRA kept apart is a third of the work."""
+        model = load_model(self.out / "base", adapter, padding=padding, device=self.device, precision="fp32")
+        model.dit.to(DTYPES[self.precision])
+        if self.compile:
+            model.dit.compile_blocks()
+        return model
 
     def measure_controls(self) -> None:
-        model = load_model(str(self.out / "base"), "none", padding="none", device=self.device, precision=self.precision)
+        model = self.load("none", padding="none")
         rooms = unseen_rooms(0, self.sizes.samples)
         scenes = list(rooms.values())
         figures = {}
@@ -141,7 +153,7 @@ class Experiment:
                 trained = time.monotonic()
                 if self.is_measured(seed, name):
                     continue
-                model = load_model(lora=str(folder), device=self.device, precision=self.precision)
+                model = self.load(folder)
                 measure = self.measure_stage1 if RUNS[name].stage == 1 else self.measure_stage2
                 figures = measure(model, seed, name)
                 print(f"Trained in {trained - began:.0f} s, and measured in {time.monotonic() - trained:.0f} s")
