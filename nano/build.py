@@ -52,11 +52,12 @@ GUIDANCE = 2.0  # for sampling stage 1. More bends its depth
 
 
 def widened(factors: Factors, rank: int) -> Factors:
-    """The same update at a higher rank. A's new rows are as large as its old ones, so that they count at once."""
-    return {
-        name: (torch.cat([a, a.std() * torch.randn(rank - len(a), a.shape[1])]), F.pad(b, (0, rank - len(a))))
-        for name, (a, b) in factors.items()
-    }
+    """The same update, of at least `rank`. A's new rows are as large as its old ones, so that they count at once."""
+    wider = {}
+    for name, (a, b) in factors.items():
+        more = max(rank - len(a), 0)
+        wider[name] = torch.cat([a, a.std() * torch.randn(more, a.shape[1])]), F.pad(b, (0, more))
+    return wider
 
 
 def layout_of(stage: int, recipe: Recipe) -> Layout:

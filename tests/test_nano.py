@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import read_log
 from PIL import Image
 from playwright.sync_api import sync_playwright
@@ -71,6 +72,14 @@ def test_nanos_vae_beats_bicubic_on_unseen_textures():
 
 def test_the_weights_stay_small():
     assert sum(path.stat().st_size for path in NANO.rglob("*")) < 30e6
+
+
+@pytest.mark.parametrize(("asked", "rank"), [(6, 6), (2, 4)])
+def test_widening_keeps_an_adapters_update(asked, rank):
+    a, b = torch.randn(4, 8), torch.randn(5, 4)
+    wide_a, wide_b = build.widened({"layer": (a, b)}, asked)["layer"]
+    assert len(wide_a) == rank
+    torch.testing.assert_close(wide_b @ wide_a, b @ a)
 
 
 def test_building_nano_from_nothing(monkeypatch):
