@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
         with worker_pool(args.workers) as pool:
             prepare(pool, experiment)
             run_seeds(pool, experiment, args.seeds)
-    print(f"Wrote report.md, seams.png, ladder.png and completion.png in {args.out}")
+    print(f"Wrote report.md, figures.json, seams.png, ladder.png and completion.png in {args.out}")
 
 
 if __name__ == "__main__":

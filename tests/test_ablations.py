@@ -25,7 +25,7 @@ from scripts.ablation.draw import draw
 from scripts.ablation.floor_line import WORST, floor_error, floor_line
 from scripts.ablation.measure import colour_names, measure_panoramas, object_overlap, seam_jump
 from scripts.ablation.plan import Claim, Sampler, Sizes
-from scripts.ablation.report import claim_row
+from scripts.ablation.report import all_tables, claim_row
 from scripts.ablation.verdict import gain
 
 ROOMS = list(plain_rooms(4).values())
@@ -126,7 +126,14 @@ def test_a_verdict_follows_the_interval_and_the_measures_direction():
 
     assert row("seam", [0.9, 4.0, 7.1])[1:] == ["**holds**", "Seam ratio", "5.00 → 4.00", "+1.00 (+0.75 to +1.25)"]
     assert row("psnr", [0.9, 4.0, 7.1])[1] == "**the opposite holds**"
-    assert row("seam", [0.0, 4.0, 8.0])[1] == "**can't tell**"
+    assert row("seam", [0.0, 4.0, 8.0])[1] == "**can't tell**: a gain over 3.48 is ruled out"
+
+
+def test_the_page_shows_the_stored_figures():
+    docs = Path(__file__).parents[1] / "docs"
+    page = (docs / "ablations.md").read_text(encoding="utf-8")
+    results = json.loads((docs / "ablations" / "figures.json").read_text(encoding="utf-8"))
+    assert [title for title, rows in all_tables(results).items() if rows not in page] == []
 
 
 class InThisProcess(Executor):

@@ -79,7 +79,7 @@ PAPER_CLAIMS = [
     Claim("The position offset prevents dark outputs", "dark", "offset/plain", "depth/plain"),
     Claim("L_sim improves the pictures further", "frechet", "full/plain", "offset/plain"),
     Claim("Stage 2 completes better from stage 1 than from the base", "psnr", "from-stage-1/plain", "from-base/plain"),
-    Claim("It does so at equal steps in all, too", "psnr", "from-stage-1/plain", "from-base-longer/plain"),
+    Claim("It beats the base given twice the steps, too", "psnr", "from-stage-1/plain", "from-base-longer/plain"),
 ]
 # Each switch is on by default. It goes off if it harms the pictures, or raises the seam jump to above 1.
 SAMPLING_CLAIMS = [

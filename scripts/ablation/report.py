@@ -1,5 +1,6 @@
 """The ablations' tables and pictures, as docs/ablations.md shows them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from canvas360.images import open_image, to_tensor
 from canvas360.sheets import Cell, save_sheet
-from canvas360.storage import read_json
+from canvas360.storage import read_json, write_json
 from nano.judge import HEIGHT
 from scripts.ablation.measure import Figures
 from scripts.ablation.plan import PAPER_CLAIMS, RUNS, SAMPLING_CLAIMS, Claim
@@ -69,7 +70,8 @@ TABLES = {
 
 
 def read_results(out: Path, seeds: int) -> Results:
-    results: Results = {}
+    controls = read_json(out / "controls" / "figures.json")
+    results = {f"controls/{label}": [figures] for label, figures in controls.items()}
     for seed in range(seeds):
         for run in RUNS:
             for sampler, figures in read_json(out / f"seed{seed}" / run / "figures.json").items():
@@ -77,9 +79,8 @@ def read_results(out: Path, seeds: int) -> Results:
     return results
 
 
-def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows)]
-    return "\n".join([f"## {title}", "", *lines, ""])
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (headings, ["---"] * len(headings), *rows))
 
 
 def mean_and_margin(seeds: list[Figures], name: str) -> str:
@@ -92,9 +93,9 @@ def mean_and_margin(seeds: list[Figures], name: str) -> str:
     return f"{mean:{style}} ± {high - mean:{style}}"
 
 
-def measures_table(title: str, rows: dict[str, list[Figures]], names: list[str]) -> str:
-    cells = [[label, *(mean_and_margin(seeds, name) for name in names)] for label, seeds in rows.items()]
-    return table(title, ["", *(MEASURES[name].heading for name in names)], cells)
+def measures_table(rows: dict[str, str], names: list[str], results: Results) -> str:
+    cells = [[label, *(mean_and_margin(results[source], name) for name in names)] for label, source in rows.items()]
+    return table(["", *(MEASURES[name].heading for name in names)], cells)
 
 
 def claim_row(claim: Claim, results: Results) -> list[str]:
@@ -102,31 +103,37 @@ def claim_row(claim: Claim, results: Results) -> list[str]:
     treatment = [figures[claim.measure] for figures in results[claim.treatment]]
     control = [figures[claim.measure] for figures in results[claim.control]]
     found = gain(treatment, control, higher_is_better)
+    ruled_out = f": a gain over {found.high:{style}} is ruled out" if found.low <= 0 <= found.high < math.inf else ""
     return [
         claim.text,
-        f"**{verdict(found)}**",
+        f"**{verdict(found)}**{ruled_out}",
         heading,
         f"{interval(control).mean:{style}} → {interval(treatment).mean:{style}}",
         f"{found.mean:+{style}} ({found.low:+{style}} to {found.high:+{style}})",
     ]
 
 
-def claims_table(title: str, claims: list[Claim], results: Results) -> str:
+def claims_table(claims: list[Claim], results: Results) -> str:
     headings = ["Claim", "Verdict", "Measure", "Without → with", "Gain (95% interval)"]
-    return table(title, headings, [claim_row(claim, results) for claim in claims])
+    return table(headings, [claim_row(claim, results) for claim in claims])
+
+
+def all_tables(results: Results) -> dict[str, str]:
+    """By their titles."""
+    controls = {source.removeprefix("controls/"): source for source in results if source.startswith("controls/")}
+    return {
+        "The paper's claims": claims_table(PAPER_CLAIMS, results),
+        "Our sampling defaults": claims_table(SAMPLING_CLAIMS, results),
+        **{title: measures_table(rows, names, results) for title, (rows, names) in TABLES.items()},
+        "Controls": measures_table(controls, PANORAMA_MEASURES, results),
+    }
 
 
 def write_tables(out: Path, seeds: int) -> None:
     results = read_results(out, seeds)
-    tables = [
-        claims_table("The paper's claims", PAPER_CLAIMS, results),
-        claims_table("Our sampling defaults", SAMPLING_CLAIMS, results),
-    ]
-    for title, (rows, names) in TABLES.items():
-        tables.append(measures_table(title, {label: results[source] for label, source in rows.items()}, names))
-    controls = {label: [figures] for label, figures in read_json(out / "controls" / "figures.json").items()}
-    tables.append(measures_table("Controls", controls, PANORAMA_MEASURES))
-    (out / "report.md").write_text("\n".join(tables), encoding="utf-8")
+    write_json(out / "figures.json", results)
+    sections = [f"## {title}\n\n{rows}" for title, rows in all_tables(results).items()]
+    (out / "report.md").write_text("\n".join(sections), encoding="utf-8")
 
 
 def draw_pictures(out: Path) -> None:
