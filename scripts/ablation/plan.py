@@ -55,6 +55,9 @@ MORE_SAMPLERS = {
         "turned": Sampler(turn=True),
         "ghosts-added": Sampler(padding="velocity"),
     },
+    "copy": {
+        "turned": Sampler(turn=True),
+    },
     "velocity": {
         "turned": Sampler(turn=True),
         "ghosts-dropped": Sampler(average_ghosts=False),
@@ -87,6 +90,7 @@ SAMPLING_CLAIMS = [
     Claim("Ghosts close it for an adapter that trained without them", "seam_jump", "none/ghosts-added", "none/plain"),
     Claim("Averaging each ghost with its twin closes it", "seam_jump", "velocity/plain", "velocity/ghosts-dropped"),
     Claim("Random yaw closes it, with no padding", "seam_jump", "none/turned", "none/plain"),
+    Claim("Random yaw closes it, with copied columns", "seam_jump", "copy/turned", "copy/plain"),
     Claim("Random yaw closes it, with velocity padding", "seam_jump", "velocity/turned", "velocity/plain"),
     Claim("Random yaw improves the geometry", "floor_error", "velocity/turned", "velocity/plain"),
     Claim("Random yaw improves the object", "overlap", "velocity/turned", "velocity/plain"),

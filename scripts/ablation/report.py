@@ -46,6 +46,7 @@ SAMPLERS = {
     "Velocity padding, stock VAE": "velocity/stock-vae",
     "Velocity padding, ghosts dropped": "velocity/ghosts-dropped",
     "Velocity padding, random yaw": "velocity/turned",
+    "Copied columns, random yaw": "copy/turned",
     "No padding, ghosts added": "none/ghosts-added",
     "No padding, random yaw": "none/turned",
 }
