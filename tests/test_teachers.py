@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as tf
 from conftest import CPU
-from PIL import Image
+from PIL import Image, ImageChops
 from test_synthesis import synthesize
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -280,7 +280,8 @@ def test_teachers_that_cannot_fit_are_refused_before_their_weights_are_needed(st
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_teachers_take_turns_on_the_device_and_wait_in_their_files(qwen, flux2, monkeypatch):
     """cpu:0 stands in for a card: moving a tensor there copies it."""
-    expected = TEACHERS.describer(qwen)(PICTURE, "a"), TEACHERS.redrawer(flux2, 1)(PICTURE, "a", 0)
+    answer = TEACHERS.describer(qwen)(PICTURE, "a")
+    picture = TEACHERS.redrawer(flux2, 1)(PICTURE, "a", 0)
     teachers = Teachers(CPU, torch.float32, [])
     memory, networks, on_device = teachers.memory, set(), []
     memory.device, memory.room, memory.takes_turns = torch.device("cpu:0"), 0, True
@@ -297,5 +298,8 @@ def test_teachers_take_turns_on_the_device_and_wait_in_their_files(qwen, flux2, 
 
     monkeypatch.setattr(memory, "bring", bring)
     ask, redraw = teachers.describer(qwen), teachers.redrawer(flux2, 1)
-    assert all((ask(PICTURE, "a"), redraw(PICTURE, "a", 0)) == expected for _ in range(2))
+    for _ in range(2):
+        assert ask(PICTURE, "a") == answer
+        difference = ImageChops.difference(redraw(PICTURE, "a", 0), picture)
+        assert max(difference.tobytes()) <= 1  # some CPUs round a copied weight's product differently
     assert len(networks) == 3 and all(on_device)
