@@ -1,6 +1,5 @@
 """The ablations' tables and pictures, as docs/ablations.md shows them."""
 
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -104,10 +103,9 @@ def claim_row(claim: Claim, results: Results) -> list[str]:
     treatment = [figures[claim.measure] for figures in results[claim.treatment]]
     control = [figures[claim.measure] for figures in results[claim.control]]
     found = gain(treatment, control, higher_is_better)
-    ruled_out = f": a gain over {found.high:{style}} is ruled out" if found.low <= 0 <= found.high < math.inf else ""
     return [
         claim.text,
-        f"**{verdict(found)}**{ruled_out}",
+        verdict(found, style),
         heading,
         f"{interval(control).mean:{style}} → {interval(treatment).mean:{style}}",
         f"{found.mean:+{style}} ({found.low:+{style}} to {found.high:+{style}})",

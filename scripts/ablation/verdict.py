@@ -41,9 +41,12 @@ def gain(treatment: Sequence[float], control: Sequence[float], higher_is_better:
     return interval([sign * (a - b) for a, b in zip(treatment, control, strict=True)])
 
 
-def verdict(gain: Interval) -> str:
+def verdict(gain: Interval, style: str) -> str:
+    """In Markdown. `style` is the format of the measure's figures."""
     if gain.low > 0:
-        return "holds"
+        return "**holds**"
     if gain.high < 0:
-        return "the opposite holds"
-    return "can't tell"
+        return "**the opposite holds**"
+    if gain.high == math.inf:  # one seed rules nothing out
+        return "**can't tell**"
+    return f"**can't tell**: a gain over {gain.high:{style}} is ruled out"
