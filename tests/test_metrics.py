@@ -307,7 +307,9 @@ def test_q_align_runs_through_pyiqas_own_class(scores):
     model = MPLUGOwl2LlamaForCausalLM(MPLUGOwl2Config(vision, vocab_size=len(tokenizer), **small))
     for matrix in (weight for weight in model.parameters() if weight.ndim > 1):
         matrix.data.normal_(0, 0.3)
-    model.half().eval().save_pretrained(folder)
+    for weight in model.parameters():  # not model.half(): loading leaves RoPE's frequencies in float32
+        weight.data = weight.data.half()
+    model.eval().save_pretrained(folder)
     model.get_model().visual_abstractor.invert_attention_mask = lambda mask: 0 * mask[:, None, None].half()
 
     images = write("a", [*scenes([0]), Image.new("RGB", (128, 64), "blue")])
