@@ -16,7 +16,7 @@ from canvas360.prompts import instruction
 from data import Latents
 from nano.backdrops import continued, darkened, textured
 from nano.descriptions import Description, Named, Request, name_things, some_description
-from nano.render import stand_things
+from nano.render import silhouette, stand_things
 from nano.scenes import changed_thing, new_colour, render_empty, varied_scene, with_new_thing
 from nano.styles import STYLES, restyle
 from nano.wording import synonym, word_description, word_edit
@@ -151,11 +151,9 @@ def render_task(task: Task, seed: int, height: int) -> Tensor:
         return torch.stack([target, context])
 
     hole = make_hole(task, height, rng)
-    if not task.told:  # people then want a hidden thing gone, not another in its place
-        seen = [
-            thing for thing in after.things if hole[box(height, after.yaw_of(thing), -30, 36, 40)].float().mean() < 0.9
-        ]
-        after = replace(after, things=tuple(thing for thing in seen if thing != task.hidden))
+    if not task.told:  # people then want a hidden thing gone, not another in its place. A half-hidden one stays
+        seen = [thing for thing in after.things if hole[silhouette(after, thing, height)].float().mean() < 0.9]
+        after = replace(after, things=tuple(seen))
     target = stand_things(after, continued(backdrop, hole) if has_texture else backdrop, metres)[0]
     context = target if after == before else stand_things(before, backdrop, metres)[0]
     return torch.stack([target, cut_out(context, hole)])

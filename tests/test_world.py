@@ -19,7 +19,7 @@ from nano.descriptions import full_description
 from nano.panoramas import WorldPanoramas
 from nano.render import render_panorama, render_view, silhouette, stand_things, trace
 from nano.scenes import varied_scene
-from nano.tasks import WorldPairs, make_task
+from nano.tasks import Task, WorldPairs, make_task, render_task
 from nano.tokenizer import make_tokenizer
 from nano.wording import HELD_OUT, HELD_OUT_EDITS
 from nano.words import unknown_words
@@ -137,6 +137,19 @@ def test_an_edit_changes_its_object_alone_and_a_hole_is_black():
             assert change[place].mean() > 5 * change[~place].mean()
         elif task.name in ("inpaint", "outpaint") and task.told:
             assert torch.equal(change > 0, (context == -1).all(0) & (target > -1).any(0))
+
+
+def test_an_unnamed_thing_goes_if_a_hole_hides_it_and_stays_if_a_part_shows(monkeypatch):
+    scene = varied_scene(0, things=1)
+    (thing,) = scene.things
+    outline = silhouette(scene, thing, 64)
+    lowest_third = outline & (torch.arange(64)[:, None] > outline.nonzero()[:, 0].float().quantile(2 / 3))
+    monkeypatch.setattr("nano.tasks.TEXTURED", 0)
+    monkeypatch.setattr("nano.tasks.DARK", 0)
+    for hole, expected in ((outline, replace(scene, things=())), (lowest_third, scene)):
+        monkeypatch.setattr("nano.tasks.make_hole", lambda *_, hole=hole: hole)
+        target, _ = render_task(Task("inpaint", scene, scene, told=False, hidden=thing), 0, 64)
+        assert (target - render_panorama(expected, 64)[0])[:, outline].abs().mean() < 0.02
 
 
 def test_the_documented_words_are_known():
