@@ -130,7 +130,7 @@ def detail_kept(result: Tensor, photo: Tensor) -> Figures:
         details = [(grey(x) - blur(grey(x), radius)).flatten() for x in (result, photo)]
         return float(torch.stack(details).corrcoef()[0, 1])
 
-    return {"correlation of detail, 5x5": correlation(2), "9x9": correlation(4)}
+    return {"correlation of detail, 5x5": correlation(2), "9x9": correlation(4), "13x13": correlation(6)}
 
 
 def photo_sepia(photo: Tensor, seed: int) -> Case:
