@@ -21,7 +21,7 @@ from canvas360.adapters import read_adapter, write_adapter
 from canvas360.bases import load_base, load_vae, open_base
 from canvas360.checkpoint import RunFolder, lock_run
 from canvas360.cli.flags import COUNT, add_device_flag, add_plain_flag, make_parser
-from canvas360.devices import pick_device
+from canvas360.devices import DTYPES, autocast, pick_device
 from canvas360.errors import short_errors
 from lora import Factors, new_factors
 from model import Layout
@@ -44,8 +44,8 @@ class Phase(NamedTuple):
 
 
 PHASES = {
-    "stage1": Phase(1, Mix(128, whole=7, band=4, rgb_band=7), steps=1900, lr=0.002, rank=64, rows=4000),
-    "stage2": Phase(2, Mix(48, whole=10, band=10), steps=3600, lr=0.002, rank=128, rows=10_000),
+    "stage1": Phase(1, Mix(128, whole=7, band=4, rgb_band=7), steps=5500, lr=0.002, rank=64, rows=16_000),
+    "stage2": Phase(2, Mix(48, whole=10, band=10), steps=7500, lr=0.002, rank=128, rows=32_000),
 }
 SCENES = {"vae": 1500, "base": 8000}
 GUIDANCE = 2.0  # for sampling stage 1. More bends its depth
@@ -75,7 +75,8 @@ def train_adapter(args: argparse.Namespace) -> None:
     rows = args.scenes or phase.rows
     base = open_base(str(weights) if (weights / "transformer").exists() else "nano", phase.stage)
     recipe = replace(base.recipe, max_steps=args.max_steps or phase.steps, lr=phase.lr, decay=0.9, rank=phase.rank)
-    recipe = replace(recipe, batch_size=1, val_samples=4, save_every=100, seed=10 + phase.stage)
+    recipe = replace(recipe, batch_size=1, val_samples=4, save_every=100, seed=20 + phase.stage)
+    recipe = replace(recipe, precision="fp32" if args.plain else "bf16")
     layout = layout_of(phase.stage, recipe)
 
     model = load_base(base, layout).to(pick_device(args.device), torch.float32)
@@ -85,6 +86,7 @@ def train_adapter(args: argparse.Namespace) -> None:
         start = {name.removeprefix("dit."): pair for name, pair in read_adapter(args.start).factors.items()}
         factors |= widened(start, recipe.rank)
     factors = add_updates(model.dit, factors)
+    model.dit.forward = autocast(model.device, DTYPES[recipe.precision])(model.dit.forward)  # type: ignore[method-assign]
 
     def export() -> None:
         for path in (run / "adapter.safetensors", weights / f"stage{phase.stage}.safetensors"):
@@ -126,9 +128,9 @@ def main(argv: list[str] | None = None) -> None:
     )
     add("--max-steps", type=COUNT, help=f"number of steps {own}")
     add("--scenes", type=COUNT, help=f"number of scenes to render {own}")
+    add_plain_flag(add)
     parts = parser.add_argument_group("for the VAE and the base")
     parts.add_argument("--batch-size", type=COUNT, help=f"samples in a step {own}")
-    add_plain_flag(parts.add_argument)
     adapters = parser.add_argument_group("for the adapters' phases")
     add_device_flag(adapters.add_argument)
     adapters.add_argument("--start", type=Path, metavar="FILE", help="adapter to continue (default: a new one)")

@@ -25,8 +25,9 @@ from nano.world import Scene
 VALIDATING = 50  # one row in so many
 FIRST_TASK = 100_000  # its seed
 SIDE_SHARES = {"left": 3, "right": 3, "front": 1, "behind": 1}
-WHOLE_SHARES = {"add": 5, "remove": 5, "replace": 5, "style": 20, "inpaint": 43, "outpaint": 22}
-BAND_SHARES = {"add": 23, "remove": 32, "replace": 28, "inpaint": 17}
+RENDERED_SHARES = {"add": 16, "remove": 10, "replace": 12, "style": 13, "inpaint": 36, "outpaint": 13}
+WHOLE_SHARES = {"add": 5, "remove": 5, "replace": 5, "style": 20, "inpaint": 49, "outpaint": 16}
+BAND_SHARES = {"add": 23, "remove": 22, "replace": 23, "inpaint": 32}
 LATENT_COLUMN = 360 / 32  # degrees
 
 
@@ -113,7 +114,7 @@ class Panoramas:
 
 def posed_task(seed: int) -> Task:
     """An object that is added stands at a whole latent column, so that its latents can be turned to any spot."""
-    task = make_task(seed)
+    task = make_task(seed, RENDERED_SHARES)
     if task.name != "add":
         return task
     *others, new = task.after.things

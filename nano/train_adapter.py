@@ -1,4 +1,4 @@
-"""Trains a bundled adapter on the paper's losses, with three savings that let a CPU core do it in an hour.
+"""Trains a bundled adapter on the paper's losses, with three savings that let a CPU core do it in hours.
 
 `reading.py` teaches the words directly. Most samples are only the band of rows where objects stand. And objects
 and holes count for more. None of that is in the paper, or in `pretrain.py` and `finetune.py`.
