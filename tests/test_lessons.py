@@ -44,7 +44,7 @@ def test_the_judge_finds_a_lessons_objects_on_their_named_sides():
 
 def test_an_addition_is_turned_to_its_side_and_weighted_there(tmp_path, monkeypatch):
     additions = [task for task in map(make_task, range(FIRST_TASK, FIRST_TASK + 20)) if task.name == "add"]
-    monkeypatch.setattr("nano.lessons.make_task", lambda seed: additions[seed - FIRST_TASK])
+    monkeypatch.setattr("nano.lessons.make_task", lambda seed, shares: additions[seed - FIRST_TASK])
     pairs = Pairs(load_model(stage=2), len(additions), tmp_path / "latents.safetensors")
     yaws = {"left": [-90], "right": [90], "front": [0], "behind": [180], None: [0, 180]}
     for seed in range(40):
